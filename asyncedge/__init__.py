@@ -1,0 +1,55 @@
+"""Await .tflite and .onnx models, with real cancellation and priorities."""
+
+from ._batching.declaration import Batching
+from ._engine import Engine, open_engine
+from ._errors import (
+    AsyncEdgeError,
+    ClosedError,
+    DeadlineExceeded,
+    DeviceError,
+    InferenceError,
+    InputError,
+    LoadError,
+    Overloaded,
+    RequestCancelled,
+    StateLost,
+    WorkerCrashed,
+)
+from ._model import Model
+from ._request import Request
+from ._scheduling.terms import Priority, scheduling
+from ._tensors.binding import Result
+from ._tensors.buffers import TensorBuffer
+from ._tensors.specs import Quantization, Signature, TensorSpec
+from ._workers.statistics import Statistics
+
+__all__ = [
+    "AsyncEdgeError",
+    "Batching",
+    "ClosedError",
+    "DeadlineExceeded",
+    "DeviceError",
+    "Engine",
+    "InferenceError",
+    "InputError",
+    "LoadError",
+    "Model",
+    "Overloaded",
+    "Priority",
+    "Quantization",
+    "Request",
+    "RequestCancelled",
+    "Result",
+    "Signature",
+    "StateLost",
+    "Statistics",
+    "TensorBuffer",
+    "TensorSpec",
+    "WorkerCrashed",
+    "open_engine",
+    "scheduling",
+]
+
+# So that tracebacks and pickles use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

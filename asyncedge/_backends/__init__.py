@@ -1,0 +1,1 @@
+"""The runtimes, behind one protocol. Synchronous: no async and no queues."""

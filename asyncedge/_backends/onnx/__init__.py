@@ -1,0 +1,1 @@
+"""The .onnx format and ONNX Runtime."""

@@ -1,0 +1,145 @@
+"""The classic Interpreter back end, from `ai_edge_litert` or `tflite_runtime`."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import _platform
+from ..._errors import InferenceError, LoadError
+from ..._tensors.specs import STRING, Array, Shape, Signature
+from ..protocol import Instance, Program, RuntimeMissing, Settings, import_runtime
+from ..source import Source
+from . import analysis, strings
+from .graph import Entry, read_graph
+
+
+def load(source: Source, settings: Settings) -> Program:
+    return _InterpreterProgram(source)
+
+
+def _import_interpreter() -> Any:
+    try:
+        return import_runtime("ai_edge_litert.interpreter", "ai-edge-litert")
+    except RuntimeMissing:
+        if not importlib.util.find_spec("tflite_runtime"):
+            raise
+    if not np.__version__.startswith("1."):
+        raise RuntimeMissing(
+            f"tflite-runtime cannot work with numpy {np.__version__}; "
+            "run `pip install ai-edge-litert`, its successor, or `pip install 'numpy<2'`"
+        )
+    return import_runtime("tflite_runtime.interpreter", "tflite-runtime")
+
+
+class _InterpreterProgram(Program):
+    runtime = "tflite"
+
+    def __init__(self, source: Source) -> None:
+        self.graph = graph = read_graph(source.content)
+        self._module = _import_interpreter()
+        self._content = source.content
+        analysis.refuse_unknown_ops(graph)
+        self.traits = analysis.traits(graph, stoppable=False)
+        # `reset_all_variables` reaches only the first subgraph's variable tensors.
+        self.resets_in_place = not (
+            analysis.assigns_variables(graph)
+            or analysis.subgraphs_with_variable_tensors(graph) - {0}
+        )
+        probe = _InterpreterInstance(self, threads=1)
+        self.signatures = [
+            analysis.with_real_output_shapes(entry, graph, probe.output_shapes(entry))
+            for entry in graph.entries
+        ]
+
+    def compile(self, threads: int) -> Any:
+        try:
+            with _platform.muted_c_stderr:
+                interpreter = self._module.Interpreter(
+                    model_content=self._content, num_threads=threads
+                )
+                interpreter.allocate_tensors()
+        except (RuntimeError, ValueError) as error:
+            raise LoadError(str(error)) from None
+        return interpreter
+
+    def instantiate(self, threads: int) -> Instance:
+        return _InterpreterInstance(self, threads)
+
+    def close(self) -> None:
+        del self._content, self.graph
+
+
+class _InterpreterInstance(Instance):
+    def __init__(self, program: _InterpreterProgram, threads: int) -> None:
+        self._program = program
+        self._threads = threads
+        self._compile()
+
+    def _compile(self) -> None:
+        graph = self._program.graph
+        self._interpreter = self._program.compile(self._threads)
+        self._shapes: list[Shape] | None = None
+        self._runners = [
+            self._interpreter.get_signature_runner(entry.signature.key)
+            for entry in graph.entries
+            if graph.names_signatures
+        ]
+
+    def output_shapes(self, entry: Entry) -> list[Shape]:
+        if self._runners:
+            by_name = self._runners[entry.signature.index].get_output_details()
+            details = [by_name[name] for name in entry.signature.outputs]
+        else:
+            details = self._interpreter.get_output_details()
+        return [tuple(detail["shape"].tolist()) for detail in details]
+
+    def run(
+        self,
+        signature: Signature,
+        inputs: Sequence[Array],
+        out: Mapping[str, Array] | None = None,
+        priority: int = 0,
+    ) -> list[Array]:
+        inputs = [_strings(array) if array.dtype == STRING else array for array in inputs]
+        try:
+            if not self._runners:
+                return self._invoke(inputs)
+            runner = self._runners[signature.index]
+            outputs = runner(**dict(zip(signature.inputs, inputs, strict=True)))
+            return [outputs[name] for name in signature.outputs]
+        except (RuntimeError, ValueError) as error:
+            raise InferenceError(str(error)) from None
+
+    def _invoke(self, inputs: Sequence[Array]) -> list[Array]:
+        interpreter, entry = self._interpreter, self._program.graph.entries[0]
+        shapes = [array.shape for array in inputs]
+        if shapes != self._shapes:
+            self._shapes = None  # After a failure here, the next run starts afresh.
+            for index, shape in zip(entry.inputs, shapes, strict=True):
+                interpreter.resize_tensor_input(index, shape)
+            interpreter.allocate_tensors()
+            self._shapes = shapes
+        for index, array in zip(entry.inputs, inputs, strict=True):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in entry.outputs]
+
+    def reset(self) -> None:
+        if self._program.resets_in_place:
+            self._interpreter.reset_all_variables()
+        else:
+            self._compile()
+
+    def close(self) -> None:
+        self._interpreter, self._runners = None, []
+
+
+def _strings(array: Array) -> Array:
+    items = strings.as_bytes(array)
+    if items.ndim:
+        return items
+    # Given a scalar, the Interpreter takes the array's memory for the text: here, a pointer.
+    text = items.item()
+    return np.ndarray((), f"S{len(text)}", text)

@@ -1,0 +1,1 @@
+"""Merging requests into one run, and proving that it changes no answer."""

@@ -1,0 +1,123 @@
+"""Inputs for trial runs: rows so unlike each other that any mixing of them shows."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._tensors import memory
+from .._tensors.inputs import integer_range, kind_of
+from .._tensors.specs import STRING, Array, Shape, TensorSpec
+from .merger import InputAxes
+
+_OPEN_AXIS = 32
+_LENGTH = 24
+_INTEGER_LIMITS = (1000, 100, 10, 4)
+
+
+class _Style(NamedTuple):
+    length: float
+    low: float
+    high: float
+    spread: float
+    """The share of an integer input's accepted range to use."""
+
+
+# Only the first is never padded. Rows of one sign show a pad value that wins a max or a min.
+_STYLES = (
+    _Style(1.0, -100, 100, 1.0),
+    _Style(0.45, 0.005, 0.02, 0.0),
+    _Style(0.7, -2, -0.5, 0.1),
+    _Style(0.6, -1, 1, 0.5),
+)
+
+
+class Sampler:
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        axes: Sequence[InputAxes],
+        example: Sequence[Array] | None,
+    ) -> None:
+        self._specs = specs
+        self._axes = axes
+        self._example: Sequence[Array | None] = example or [None] * len(specs)
+        self._limits = {
+            spec.name: integer_range(spec.dtype)[1] if spec.quantization else 1
+            for spec in specs
+            if kind_of(spec.dtype) in "ib"
+        }
+
+    def requests(self, is_accepted: Callable[[list[Array]], bool]) -> list[list[Array]]:
+        self._find_integer_limits(is_accepted)
+        return [self._request(style) for style in _STYLES]
+
+    def _find_integer_limits(self, is_accepted: Callable[[list[Array]], bool]) -> None:
+        """Integers are often indices, and nothing says how large they may be."""
+        for spec, example in zip(self._specs, self._example, strict=True):
+            is_flag = spec.dtype.kind == "b" or "mask" in spec.name.lower()
+            if self._limits.get(spec.name) == 1 and example is None and not is_flag:
+                for limit in (*_INTEGER_LIMITS, 1):
+                    self._limits[spec.name] = min(limit, integer_range(spec.dtype)[1])
+                    if limit == 1 or is_accepted(self._request(_STYLES[-1]._replace(spread=1.0))):
+                        break
+
+    def _request(self, style: _Style) -> list[Array]:
+        arrays = []
+        for position, (spec, axes, example) in enumerate(
+            zip(self._specs, self._axes, self._example, strict=True)
+        ):
+            own = _STYLES[-1] if axes.batch is None else style
+            random = np.random.default_rng([position, round(own.length * 100)])
+            shape = _shape(spec, axes, example, own)
+            if example is not None and axes.batch is None:
+                values = example
+            elif example is not None and (kind_of(spec.dtype) not in "fc" or example.any()):
+                values = _vary(example, shape, axes, own, random)
+            else:
+                values = self._invent(spec, shape, axes, own, random)
+            arrays.append(memory.copy_as(np.asarray(values), spec.dtype))
+        return arrays
+
+    def _invent(
+        self,
+        spec: TensorSpec,
+        shape: Shape,
+        axes: InputAxes,
+        style: _Style,
+        random: np.random.Generator,
+    ) -> Array:
+        if spec.dtype == STRING:
+            return np.asarray(random.integers(10**6, size=shape)).astype(str).astype(STRING)
+        if spec.name not in self._limits:
+            return random.uniform(style.low, style.high, shape)
+        least = integer_range(spec.dtype)[0] if spec.quantization else 0
+        most = least + max(1, round((self._limits[spec.name] - least) * style.spread))
+        choices = np.unique(np.linspace(least, most, 256).round())
+        return random.choice(_without(choices, axes.fill), shape)
+
+
+def _shape(spec: TensorSpec, axes: InputAxes, example: Array | None, style: _Style) -> Shape:
+    if example is None:
+        shape = [_OPEN_AXIS if size is None else size for size in spec.shape or ()]
+    else:
+        shape = list(example.shape)
+    if axes.batch is not None and (spec.shape is None or spec.shape[axes.batch] is None):
+        shape[axes.batch] = 1
+    if axes.padded is not None:
+        longest = _LENGTH if example is None else max(shape[axes.padded], 10)
+        shape[axes.padded] = round(longest * style.length)
+    return tuple(shape)
+
+
+def _vary(
+    example: Array, shape: Shape, axes: InputAxes, style: _Style, random: np.random.Generator
+) -> Array:
+    if kind_of(example.dtype) in "fc":
+        return np.asarray(np.resize(example, shape) * random.uniform(style.low, style.high, shape))
+    return random.choice(_without(np.unique(example), axes.fill), shape)
+
+
+def _without(values: Array, fill: object) -> Array:
+    kept = values[values != fill]
+    return kept if kept.size else values

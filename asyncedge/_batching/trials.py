@@ -1,0 +1,188 @@
+"""Checking a batching declaration against the model, from its graph and by running it."""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from .._backends.protocol import Instance, Program, Traits
+from .._errors import InferenceError, InputError, LoadError
+from .._tensors.binding import Binder
+from .._tensors.inputs import conform, kind_of
+from .._tensors.specs import STRING, Array, Signature, TensorSpec
+from .declaration import Batching
+from .merger import Extent, InputAxes, Merger, OutputAxes
+from .samples import Sampler
+
+
+def _refusal(reason: str) -> LoadError:
+    return LoadError(f"it cannot be batched: {reason}")
+
+
+@attrs.frozen
+class _Trial:
+    inputs: list[Array]
+    extent: Extent
+    outputs: list[Array]
+
+
+def proven_mergers(
+    batching: Batching, program: Program, instance: Instance, binders: Sequence[Binder]
+) -> list[Merger]:
+    """One for each signature, or a `LoadError` that says why batching would change answers."""
+    if program.traits.hidden_state:
+        raise _refusal("it keeps hidden state, which rows would share")
+    if program.traits.mixes_rows:
+        raise _refusal(program.traits.mixes_rows)
+    inputs = [name for signature in program.signatures for name in signature.inputs]
+    outputs = [name for signature in program.signatures for name in signature.outputs]
+    for option, names, known in (
+        ("axes", batching.axes, inputs + outputs),
+        ("pad", batching.pad, inputs),
+    ):
+        if unknown := [name for name in names if name not in known]:
+            raise _refusal(f"`{option}` names {unknown}, which are not among {known}")
+    return [
+        _prove(batching, signature, program.traits, instance, binder)
+        for signature, binder in zip(program.signatures, binders, strict=True)
+    ]
+
+
+def _prove(
+    batching: Batching, signature: Signature, traits: Traits, instance: Instance, binder: Binder
+) -> Merger:
+    specs = list(signature.inputs.values())
+    try:
+        example = None
+        if batching.example is not None:
+            example = binder.arrays(binder.inputs(batching.example, []))
+        input_axes = [_input_axes(spec, batching, traits) for spec in specs]
+    except InputError as error:
+        raise _refusal(f"its `example` or `pad` does not fit: {error}") from None
+    if all(axes.batch is None for axes in input_axes):
+        raise _refusal("no input has a batch axis")
+    merger = Merger(batching.max_size, input_axes, [])
+    trials = _run_alone(Sampler(specs, input_axes, example), merger, signature, instance)
+    for position, spec in enumerate(signature.outputs.values()):
+        merger.outputs.append(_output_axes(spec, position, batching, trials))
+
+    # The longest with each of the rest, then the rest alone, for a second padded length.
+    step = batching.max_size - 1
+    batches = [[trials[0], *trials[i : i + step]] for i in range(1, len(trials), step)]
+    for batch in filter(lambda batch: len(batch) > 1, [*batches, trials[1:3]]):
+        extents = [trial.extent for trial in batch]
+        try:
+            outputs = instance.run(signature, merger.merge([t.inputs for t in batch], extents))
+        except InferenceError as error:
+            raise _refusal(
+                f"a run of {len(batch)} rows fails, as it does where an op such as RESHAPE has "
+                f"the batch size fixed in it: {error}"
+            ) from None
+        try:
+            parts = merger.split(outputs, extents)
+        except InferenceError as error:
+            raise _refusal(f"with {len(batch)} rows, {error}, so rows do not stay apart") from None
+        for trial, part in zip(batch, parts, strict=True):
+            for axes, alone, together in zip(merger.outputs, trial.outputs, part, strict=True):
+                _compare(axes.name, alone, together, batching)
+    return merger
+
+
+def _batch_axis(spec: TensorSpec, batching: Batching, role: str) -> int | None:
+    axis = batching.axes.get(spec.name, 0)
+    if axis is not None and spec.shape is not None and not 0 <= axis < len(spec.shape):
+        raise _refusal(
+            f"{role} {spec.name!r} of shape {spec.shape} has no axis {axis}; if all rows share "
+            f"it, say so with Batching(..., axes={{{spec.name!r}: None}})"
+        )
+    return axis
+
+
+def _input_axes(spec: TensorSpec, batching: Batching, traits: Traits) -> InputAxes:
+    batch = _batch_axis(spec, batching, "input")
+    if spec.shape is None and batching.example is None:
+        raise _refusal(f"input {spec.name!r} declares no shape; give Batching an `example`")
+    if batch is not None and spec.shape is not None:
+        size = spec.shape[batch]
+        if size is not None and not (size == 1 and traits.resizes_fixed_axes):
+            raise _refusal(f"axis {batch} of input {spec.name!r} is fixed at {size}")
+    if spec.name not in batching.pad:
+        return InputAxes(batch)
+    dynamic = [axis for axis, size in enumerate(spec.shape or ()) if size is None and axis != batch]
+    if batch is None or len(dynamic) != 1:
+        raise _refusal(
+            f"a padded input needs a batch axis and one other dynamic axis, and {spec.name!r} "
+            f"has shape {spec.shape}"
+        )
+    fill = conform(batching.pad[spec.name], attrs.evolve(spec, shape=()), float_io=False)
+    return InputAxes(batch, dynamic[0], fill[()])
+
+
+def _run_alone(
+    sampler: Sampler, merger: Merger, signature: Signature, instance: Instance
+) -> list[_Trial]:
+    complaints = ["its outputs were not finite"]
+
+    def attempt(inputs: list[Array]) -> list[Array] | None:
+        try:
+            outputs = instance.run(signature, inputs)
+        except InferenceError as error:
+            complaints.append(str(error))
+            return None
+        has_nan = any(kind_of(x.dtype) == "f" and np.isnan(x).any() for x in outputs)
+        return None if has_nan else outputs
+
+    trials = []
+    for inputs in sampler.requests(lambda inputs: attempt(inputs) is not None):
+        classified = merger.classify([array.shape for array in inputs])
+        if classified is None:
+            raise _refusal("the padded inputs in `example` differ in length")
+        if (outputs := attempt(inputs)) is not None:
+            trials.append(_Trial(inputs, classified[1], outputs))
+    if len(trials) < 2:
+        raise _refusal(
+            f"it rejects the inputs made up for trial runs ({complaints[-1]}); "
+            "give a valid one with Batching(..., example=...)"
+        )
+    return trials
+
+
+def _output_axes(
+    spec: TensorSpec, position: int, batching: Batching, trials: list[_Trial]
+) -> OutputAxes:
+    batch = _batch_axis(spec, batching, "output")
+    shapes = [trial.outputs[position].shape for trial in trials]
+    lengths = tuple(trial.extent[1] for trial in trials)
+    by_axis = list(zip(*shapes, strict=False))
+    varying = tuple(axis for axis, sizes in enumerate(by_axis) if len(set(sizes)) > 1)
+    if any(by_axis[axis] != lengths for axis in varying):
+        raise _refusal(
+            f"output {spec.name!r} had the shapes {shapes}, so one of its axes is neither "
+            "constant nor the padded length"
+        )
+    return OutputAxes(spec.name, batch, varying)
+
+
+def _compare(name: str, alone: Array, together: Array, batching: Batching) -> None:
+    if alone.shape != together.shape:
+        raise _refusal(
+            f"output {name!r} has shape {alone.shape} alone and {together.shape} from a batch"
+        )
+    if np.array_equal(alone, together):
+        return
+    change = ""
+    if alone.dtype != STRING:
+        tolerance = batching.tolerance
+        if tolerance is None:
+            is_float = kind_of(alone.dtype) in "fc"
+            tolerance = 0 if not is_float else 1e-2 if alone.dtype.itemsize == 2 else 1e-4
+        alone, together = alone.astype(np.complex128), together.astype(np.complex128)
+        scale = np.abs(alone[np.isfinite(alone)]).max(initial=0.0)
+        differing = alone != together
+        with np.errstate(invalid="ignore"):
+            moved = np.abs(alone[differing] - together[differing]).max()
+        if moved <= tolerance * max(scale, 0.01):
+            return
+        change = f" by {moved:.3g} (on values up to {scale:.3g})"
+    cause = "other rows or on the padding" if batching.pad else "other rows"
+    raise _refusal(f"a row of output {name!r} changed{change} in a batch, so it depends on {cause}")

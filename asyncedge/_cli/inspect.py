@@ -1,0 +1,64 @@
+"""Show a model's signatures, shapes, types and quantization, and whether it can be batched."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from rich.console import Console
+
+from asyncedge import Engine, LoadError, TensorSpec, open_engine
+
+from .models import add_model_arguments, load
+from .terminal import printable, shape_text, table
+
+add_arguments = add_model_arguments
+
+
+async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
+    async with open_engine() as engine:
+        async with await load(engine, arguments) as model:
+            signatures = {
+                key: {"inputs": _specs(signature.inputs), "outputs": _specs(signature.outputs)}
+                for key, signature in model.signatures.items()
+            }
+            report = {"name": model.name, "runtime": model.runtime, "signatures": signatures}
+        return report | {"batching": await batching_verdict(engine, arguments)}
+
+
+async def batching_verdict(engine: Engine, arguments: argparse.Namespace) -> dict[str, Any]:
+    try:
+        await (await load(engine, arguments, batching=4)).aclose()
+    except LoadError as error:
+        return {"possible": False, "reason": str(error).rpartition("cannot be batched: ")[2]}
+    return {"possible": True, "reason": None}
+
+
+def _specs(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
+    return [
+        attrs.asdict(spec) | {"dtype": "string" if spec.dtype.hasobject else spec.dtype.name}
+        for spec in specs.values()
+    ]
+
+
+def show(report: dict[str, Any], console: Console) -> None:
+    console.print(printable(f"{report['name']}, on {report['runtime']}"), style="bold")
+    for key, signature in report["signatures"].items():
+        console.print(printable(f"signature {key}"))
+        rows = [
+            [role, spec["name"], spec["dtype"], shape_text(spec["shape"]), _quantization(spec)]
+            for role in ("input", "output")
+            for spec in signature[f"{role}s"]
+        ]
+        console.print(table(["", "name", "type", "shape", "quantization"], rows))
+    reason = report["batching"]["reason"]
+    console.print(printable(f"Cannot be batched: {reason}" if reason else "Can be batched."))
+
+
+def _quantization(spec: dict[str, Any]) -> str:
+    match spec["quantization"]:
+        case {"axis": None, "scale": scale, "zero_point": zero_point}:
+            return f"scale {scale:.6g}, zero point {zero_point}"
+        case {"axis": axis}:
+            return f"per index of axis {axis}"
+    return ""

@@ -1,0 +1,24 @@
+"""The arguments that say which model to load, and how."""
+
+import argparse
+from typing import Any
+
+from asyncedge import Engine, InputError, Model, Signature
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .tflite or .onnx file")
+    parser.add_argument("--runtime", choices=["litert", "tflite", "onnxruntime"])
+
+
+async def load(engine: Engine, arguments: argparse.Namespace, **options: Any) -> Model:
+    return await engine.load(arguments.model, runtime=arguments.runtime, **options)
+
+
+def choose_signature(model: Model, key: str | None) -> Signature:
+    if key is None and len(model.signatures) == 1:
+        return next(iter(model.signatures.values()))
+    for signature in model.signatures.values():
+        if key in (signature.key, str(signature.index)):
+            return signature
+    raise InputError(f"choose one of the signatures {list(model.signatures)} with --signature")

@@ -1,0 +1,49 @@
+"""Every error that asyncedge raises, named by its condition."""
+
+
+class AsyncEdgeError(Exception):
+    """The base of all asyncedge errors."""
+
+
+class LoadError(AsyncEdgeError):
+    """The model cannot be read, or cannot run as it was asked to."""
+
+
+class DeviceError(AsyncEdgeError):
+    """A device that was asked for cannot be used."""
+
+
+class InputError(AsyncEdgeError, ValueError):
+    """The caller's data or arguments do not fit the model."""
+
+
+class InferenceError(AsyncEdgeError):
+    """The runtime failed during a run. The message carries the runtime's own words."""
+
+
+class DeadlineExceeded(AsyncEdgeError, TimeoutError):
+    """The request's timeout passed, or it could not have finished in time."""
+
+
+class Overloaded(AsyncEdgeError):
+    """The model's queue is full, and the caller chose not to wait for room."""
+
+
+class RequestCancelled(AsyncEdgeError):
+    """The request was cancelled before it had a result."""
+
+
+class StateLost(AsyncEdgeError):
+    """A sequence's hidden state is no longer known, and it must be reset."""
+
+
+class WorkerCrashed(AsyncEdgeError):
+    """The worker died or hung while it was running the request."""
+
+
+class ClosedError(AsyncEdgeError):
+    """The engine, model or sequence has been closed."""
+
+
+class CancelledByClose(ClosedError, RequestCancelled):
+    """Closing cancels outstanding requests, so a handler for either condition sees it."""

@@ -1,0 +1,149 @@
+"""The one door to Linux-only calls. Elsewhere each does without, at a cost in speed or quiet."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import platform
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+_LINUX = sys.platform == "linux"
+_GLIBC = _LINUX and "CS_GNU_LIBC_VERSION" in os.confstr_names
+
+CAN_LOWER_THREADS = _LINUX
+
+
+@functools.cache
+def libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL("msvcrt" if sys.platform == "win32" else None)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may really use, by its affinity and its cgroups' quotas."""
+    if not _LINUX:
+        return os.cpu_count() or 1
+    quotas = (math.ceil(quota) for quota in _cpu_quotas(root))
+    return min([len(os.sched_getaffinity(0)), *quotas])
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroups and their ancestors, whose limits bind it too."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / controllers
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for folder in _cgroup_folders("cpu", root):
+        version_2 = _read(folder / "cpu.max")
+        version_1 = _read(folder / "cpu.cfs_quota_us") + " " + _read(folder / "cpu.cfs_period_us")
+        match (version_2 or version_1).split():
+            case [quota, period] if quota.isdigit():
+                yield int(quota) / int(period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def processor() -> str:
+    """Text that differs between processors whose compiled kernels may differ."""
+    first_core = _read(Path("/proc/cpuinfo")).partition("\n\n")[0].splitlines()
+    traits = [line for line in first_core if line.startswith(("flags", "Features", "CPU part"))]
+    return " ".join([platform.machine(), *traits])
+
+
+def lower_thread(native_id: int) -> None:
+    """Make a thread give way to all others. An unprivileged process cannot undo this."""
+    with contextlib.suppress(OSError):  # A sandbox may forbid it; the thread then takes its share.
+        os.setpriority(os.PRIO_PROCESS, native_id, 19)
+
+
+def thread_cpu_seconds(thread: threading.Thread) -> float:
+    assert thread.ident is not None
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+
+
+@contextlib.contextmanager
+def lowering_new_threads() -> Iterator[None]:
+    """Lower the native threads that this thread starts within the block, but not this thread.
+
+    New threads inherit their creator's name, which is how they are found.
+    """
+    own_id = threading.get_native_id()
+    tasks = Path("/proc/self/task")
+    own_name = tasks / str(own_id) / "comm"
+    before = own_name.read_text().strip()
+    mark = f"lowered-{uuid.uuid4().hex[:7]}"
+    own_name.write_text(mark)
+    try:
+        yield
+    finally:
+        own_name.write_text(before)
+    for task in tasks.iterdir():
+        if _read(task / "comm").strip() == mark:
+            lower_thread(int(task.name))
+
+
+class _MutedCStderr:
+    """Discards what C code prints through `stderr`, while any thread is inside the block.
+
+    Only C's stream is swapped. Descriptor 2, and so Python's and child processes' output, stays.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._other_stream: int | None = None
+
+    def __enter__(self) -> None:
+        self._count(+1)
+
+    def __exit__(self, *_: object) -> None:
+        self._count(-1)
+
+    def _count(self, step: int) -> None:
+        with self._lock:
+            was_muted = self._inside > 0
+            self._inside += step
+            if _GLIBC and was_muted != (self._inside > 0):
+                if self._other_stream is None:
+                    libc().fopen.restype = ctypes.c_void_p
+                    self._other_stream = libc().fopen(os.devnull.encode(), b"we")
+                stream = ctypes.c_void_p.in_dll(libc(), "stderr")
+                stream.value, self._other_stream = self._other_stream, stream.value
+
+
+muted_c_stderr = _MutedCStderr()
+
+
+def return_free_memory() -> None:
+    """Hand freed heap back to the system, which glibc otherwise keeps for the process."""
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def try_lock_file(descriptor: int, *, exclusive: bool) -> bool:
+    """Take an advisory lock that lasts until the descriptor is closed or the process dies."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,125 @@
+"""How long runs take, learnt from runs."""
+
+import math
+
+# Under this, a run is cheaper than handing it to another thread.
+BRIEF = 30e-6
+# Estimates that nothing has confirmed for this long are tested again.
+STALE = 10.0
+
+_UNKNOWN = 5e-3
+_WORTH_WIDENING = 0.4e-3
+_COLD = 20e-3
+_TRUSTED_SAMPLES = 3
+_WORTHWHILE_GAIN = 1.05
+
+
+class Estimate:
+    """A moving average that is slow to rise and quick to fall: slow runs are usually accidents."""
+
+    __slots__ = ("best", "measured_at", "samples", "value")
+
+    def __init__(self) -> None:
+        self.value = self.best = math.inf
+        self.samples = 0
+        self.measured_at = -math.inf
+
+    def observe(self, sample: float, now: float) -> None:
+        if sample < self.value / 2:
+            self.value = 1.5 * sample if self.samples else sample
+        else:
+            self.value += (min(sample, 2 * self.value) - self.value) / 4
+        self.best = min(self.best, sample)
+        self.samples += 1
+        self.measured_at = now
+
+    def is_trusted(self, now: float) -> bool:
+        return self.samples >= _TRUSTED_SAMPLES and now - self.measured_at < STALE
+
+
+class Costs:
+    """One signature's run time on one thread, by the number of elements in its inputs."""
+
+    def __init__(self, *, predictable: bool, can_yield: bool, max_rows: int = 1) -> None:
+        self.predictable = predictable
+        self.can_yield = can_yield
+        self.max_rows = max_rows
+        self.can_widen = True
+        # Seconds per element, by the size's bit length.
+        self._rates: dict[int, Estimate] = {}
+
+    def observe(self, size: int, seconds: float, now: float) -> None:
+        rate = self._rates.get(size.bit_length())
+        if rate is None:
+            rate = self._rates[size.bit_length()] = Estimate()
+        rate.observe(seconds / size, now)
+
+    def predict(self, size: int) -> float:
+        if not self._rates:
+            return _UNKNOWN
+        octave = size.bit_length()
+        rate = self._rates.get(octave)
+        if rate is None:
+            rate = self._rates[min(self._rates, key=lambda known: abs(known - octave))]
+        return rate.value * size
+
+    def is_trusted(self, now: float) -> bool:
+        return any(rate.is_trusted(now) for rate in self._rates.values())
+
+    def is_worth_widening(self, size: int) -> bool:
+        """A first run is slow whatever the model, so it counts only if it was very slow."""
+        samples = sum(rate.samples for rate in self._rates.values())
+        return self.can_widen and self.predict(size) > (_WORTH_WIDENING if samples > 1 else _COLD)
+
+    def best_rate(self) -> float:
+        return min((rate.value for rate in self._rates.values()), default=0.0)
+
+    def overhead(self) -> float:
+        """A run's fixed cost, in elements' worth of time. Infinite until two sizes are known."""
+        if len(self._rates) < 2:
+            return math.inf
+        smallest = min(self._rates)
+        return (self._rates[smallest].value / self.best_rate() - 1) * 0.75 * 2.0**smallest
+
+    def saturation(self, now: float) -> float:
+        """The size beyond which a larger run is no cheaper per element, if that has been seen."""
+        rates = {octave: rate.value for octave, rate in self._rates.items() if rate.is_trusted(now)}
+        good_enough = min(rates.values(), default=0.0) * _WORTHWHILE_GAIN
+        octave = min((octave for octave in rates if rates[octave] <= good_enough), default=0)
+        return 2.0**octave - 1 if octave < max(rates, default=0) else math.inf
+
+
+class Workload:
+    """One signature with one set of input shapes."""
+
+    __slots__ = ("brief", "costs", "length", "narrow", "pool", "rows", "size", "wide")
+
+    def __init__(
+        self, costs: Costs, size: int, pool: object = None, rows: int = 1, length: int = 1
+    ) -> None:
+        self.costs = costs
+        self.size = max(size, 1)
+        self.pool = pool
+        """Equal for workloads that may merge, and `None` for one that runs alone."""
+        self.rows = rows
+        self.length = length
+        """Along the padded axis."""
+        self.narrow = Estimate()
+        self.wide: dict[int, Estimate] = {}
+        self.brief = False
+
+    def expected(self) -> float:
+        return self.narrow.value if self.narrow.samples else self.costs.predict(self.size)
+
+    def is_known(self, now: float) -> bool:
+        """Well enough to refuse a request by. One that merges is seldom timed alone."""
+        return self.narrow.is_trusted(now) or (self.pool is not None and self.costs.is_trusted(now))
+
+    def observe(self, width: int, seconds: float, now: float) -> None:
+        if width > 1:
+            self.wide.setdefault(width, Estimate()).observe(seconds, now)
+            return
+        self.narrow.observe(seconds, now)
+        self.costs.observe(self.size, seconds, now)
+        # The best time, because the others include waiting for the GIL.
+        self.brief = self.costs.predictable and self.narrow.best < BRIEF

@@ -1,0 +1,278 @@
+"""One device's policy. It is told what happens and when, and says what to run."""
+
+import itertools
+import math
+from collections.abc import Hashable
+
+from .batches import Pools
+from .estimates import STALE
+from .line import Line, Ticket
+from .terms import Priority
+
+# The longest-waiting request is passed over for this many seconds, or this many times its own
+# run time if that is longer. Then it goes next.
+PATIENCE = 2.0
+PATIENCE_IN_RUNS = 10
+
+_WORTH_YIELDING = 2e-3
+_LONGEST_UNYIELDING_BATCH = 10e-3
+_MAX_PREEMPTED_PER_SLOT = 4
+# Runs vary, and one that misses its deadline by a hair is wasted whole.
+_MARGIN = 1.25
+
+
+class Grant:
+    """Leave to make one native run."""
+
+    __slots__ = (
+        "charges", "expected", "preempted", "priority", "size", "tickets", "width", "yields",
+    )  # fmt: skip
+
+    def __init__(self, tickets: list[Ticket], size: int, expected: float) -> None:
+        self.tickets = tickets
+        self.priority = tickets[0].priority
+        self.size = size
+        self.expected = expected
+        self.width = 1
+        """The slots that it holds, and the threads that it may use."""
+        self.yields = False
+        """Run it on a thread that gives way to all others."""
+        self.preempted = False
+        """It has lost its slots, and gets only the time that others leave."""
+        self.charges: dict[tuple[int, Hashable], float] = {}
+
+
+class Observer:
+    """Hears the decisions that are side effects of others."""
+
+    def hopeless(self, ticket: Ticket) -> None:
+        """The ticket has been dropped, because it cannot finish by its deadline."""
+
+    def preempted(self, grant: Grant) -> None: ...
+
+    def resumed(self, grant: Grant) -> None: ...
+
+
+class Scheduler:
+    def __init__(self, slots: int, observer: Observer, *, preemptive: bool = True) -> None:
+        self.slots = slots
+        self.free = slots
+        self.running: list[Grant] = []
+        self.preempted: list[Grant] = []
+        self.most_urgent_model: int = Priority.NORMAL
+        self._observer = observer
+        self._preemptive = preemptive
+        self._line = Line()
+        self.waiting = self._line.by_age
+        self._pools = Pools()
+        self._arrivals = itertools.count(1)
+        self._last_seen: dict[int, float] = {}
+        self._tightest: dict[int, tuple[float, float]] = {}
+        self._passed_over: tuple[int, float] = (0, 0.0)
+        self._yielding_from = -math.inf
+
+    def add(self, ticket: Ticket, now: float) -> bool:
+        """Queue a ticket, unless it cannot finish by its deadline."""
+        work = ticket.workload
+        ticket.cost = work.expected() if ticket.pool is None else work.size * work.costs.best_rate()
+        ticket.crowd = len(self.waiting) + len(self.running) + len(self.preempted) + 1
+        self._last_seen[ticket.priority] = now
+        if ticket.due != math.inf:
+            self._note_timeout(ticket, now)
+            starts_now = len(self.waiting) < self.free or self._victim(ticket.priority)
+            if not starts_now and self._is_hopeless(ticket, now, self._line.work_ahead(ticket)):
+                return False
+        ticket.arrival = ticket.arrival or next(self._arrivals)
+        self._enter(ticket)
+        return True
+
+    def remove(self, ticket: Ticket) -> None:
+        self._leave(ticket)
+        self._resume()
+
+    def promote(self, ticket: Ticket, priority: int, grant: Grant | None) -> None:
+        """Make a ticket more urgent, whether it waits, runs under `grant`, or is yet to come."""
+        is_waiting = ticket in self.waiting
+        if is_waiting:
+            self._leave(ticket)
+        ticket.priority = priority
+        if is_waiting:
+            self._enter(ticket)
+        if grant and priority < grant.priority:
+            grant.priority = priority
+            while (
+                grant.preempted and self.free < grant.width and (victim := self._victim(priority))
+            ):
+                self._preempt(victim)
+            self._resume()
+
+    def is_ready(self) -> bool:
+        """Whether `take` would start something."""
+        if not self.waiting:
+            return False
+        priority = self._line.priorities[0]
+        return self._has_slot_for(priority) or self._victim(priority) is not None
+
+    def take(self, now: float) -> Grant | None:
+        while self.is_ready():
+            head = self._line.first()
+            has_slot = self._has_slot_for(head.priority)
+            starved = self._starved(head, now) if has_slot else None
+            head = starved or head
+            # With nothing else to do the device tries anyway, which also corrects its estimate.
+            if head.deadline <= now or (
+                len(self.waiting) > self.free and self._is_hopeless(head, now, 0.0)
+            ):
+                self.remove(head)
+                self._observer.hopeless(head)
+                continue
+            if not has_slot and (victim := self._victim(head.priority)):
+                self._preempt(victim)
+            return self._grant(head, now, may_yield=not (starved or head.has_starved))
+        return None
+
+    def finish(self, grant: Grant, seconds: float, now: float, *, completed: bool) -> None:
+        if grant.preempted:
+            self.preempted.remove(grant)
+        else:
+            self.running.remove(grant)
+            self.free += grant.width
+        for (priority, group), share in grant.charges.items():
+            self._line.charge(priority, group, share * (seconds * grant.width - grant.expected))
+        # A run that was cut short still shows an estimate to be too low.
+        if seconds > 0 and (completed or seconds > grant.expected):
+            work = grant.tickets[0].workload
+            if len(grant.tickets) == 1:
+                work.observe(grant.width, seconds, now)
+            else:
+                work.costs.observe(grant.size, seconds, now)
+        self._resume()
+
+    def note_starvation(self, now: float) -> None:
+        """Other programs leave yielding runs no time, so for a while none will yield."""
+        self._yielding_from = now + STALE
+
+    def _enter(self, ticket: Ticket) -> None:
+        self._line.add(ticket)
+        if ticket.pool is not None:
+            self._pools.add(ticket)
+
+    def _leave(self, ticket: Ticket) -> None:
+        self._line.remove(ticket)
+        if ticket.pool is not None:
+            self._pools.remove(ticket)
+
+    def _grant(self, head: Ticket, now: float, may_yield: bool) -> Grant:
+        work = head.workload
+        may_yield = (
+            may_yield and self._preemptive and work.costs.can_yield and now >= self._yielding_from
+        )
+        tickets, size = [head], work.size
+        if head.pool is not None:
+            longest = self._longest_batch(head.priority, now, may_yield)
+            tickets, size = self._pools.gather(head, now, longest, self.free)
+        for ticket in tickets:
+            self._leave(ticket)
+        alone = len(tickets) == 1
+        grant = Grant(tickets, size, work.expected() if alone else work.costs.predict(size))
+        if alone and self.free > 1 and not work.brief:
+            grant.width = self._width(head, now)
+        if may_yield and (grant.expected > _WORTH_YIELDING or not work.costs.predictable):
+            grant.yields = self._expects_more_urgent(head.priority, now)
+        for ticket in tickets:
+            account = (ticket.priority, ticket.group)
+            grant.charges[account] = grant.charges.get(account, 0.0) + 1 / len(tickets)
+        for (priority, group), share in grant.charges.items():
+            self._line.charge(priority, group, share * grant.expected)
+        self.free -= grant.width
+        self.running.append(grant)
+        return grant
+
+    def _width(self, ticket: Ticket, now: float) -> int:
+        """Share the slots among those who want them. Halving keeps the kinds of instance few."""
+        work = ticket.workload
+        crowd = len(self.waiting) + len(self.running) + len(self.preempted) + 1
+        share = min(self.slots // max(crowd, ticket.crowd), self.free)
+        if share < 2 or not work.costs.is_worth_widening(work.size):
+            return 1
+        width = self.slots
+        while width > 1:
+            estimate = work.wide.get(width)
+            is_slower = estimate and estimate.is_trusted(now) and estimate.value > work.expected()
+            if width <= share and not is_slower:
+                break
+            width //= 2
+        return width
+
+    def _has_slot_for(self, priority: int) -> bool:
+        if self.preempted and any(grant.priority <= priority for grant in self.preempted):
+            return False
+        return self.free > 0
+
+    def _victim(self, priority: int) -> Grant | None:
+        """The least urgent run that a request of this priority may displace."""
+        if not self._preemptive or len(self.preempted) >= _MAX_PREEMPTED_PER_SLOT * self.slots:
+            return None
+        victim = None
+        for grant in self.running:
+            if grant.priority > priority and not grant.tickets[0].workload.brief:
+                victim, priority = grant, grant.priority
+        return victim
+
+    def _preempt(self, grant: Grant) -> None:
+        self.running.remove(grant)
+        self.preempted.append(grant)
+        self.free += grant.width
+        grant.preempted = True
+        self._observer.preempted(grant)
+
+    def _resume(self) -> None:
+        while self.preempted:
+            grant = min(self.preempted, key=lambda grant: grant.priority)
+            if grant.width > self.free or (
+                self.waiting and self._line.priorities[0] < grant.priority
+            ):
+                return
+            self.preempted.remove(grant)
+            self.running.append(grant)
+            self.free -= grant.width
+            grant.preempted = False
+            self._observer.resumed(grant)
+
+    def _starved(self, head: Ticket, now: float) -> Ticket | None:
+        oldest = next(iter(self.waiting))
+        if oldest is head:
+            return None
+        arrival, since = self._passed_over
+        if arrival != oldest.arrival:
+            self._passed_over = (oldest.arrival, now)
+        elif now - since >= max(PATIENCE, PATIENCE_IN_RUNS * oldest.workload.expected()):
+            return oldest
+        return None
+
+    def _is_hopeless(self, ticket: Ticket, now: float, work_ahead: float) -> bool:
+        work = ticket.workload
+        if ticket.deadline == math.inf or not work.is_known(now):
+            return False
+        return now + work_ahead / self.slots + _MARGIN * work.expected() > ticket.deadline
+
+    def _expects_more_urgent(self, priority: int, now: float) -> bool:
+        return priority > self.most_urgent_model or any(
+            other < priority and now - seen < STALE for other, seen in self._last_seen.items()
+        )
+
+    def _note_timeout(self, ticket: Ticket, now: float) -> None:
+        tightest, seen = self._tightest.get(ticket.priority, (math.inf, now))
+        if ticket.due - now <= tightest or now - seen > STALE:
+            self._tightest[ticket.priority] = (ticket.due - now, now)
+
+    def _longest_batch(self, priority: int, now: float, may_yield: bool) -> float:
+        """So that a request which cannot displace the batch can afford to wait for it."""
+        limits = [
+            timeout / 2
+            for other, (timeout, seen) in self._tightest.items()
+            if now - seen < STALE and (other >= priority or not may_yield)
+        ]
+        if not may_yield and self._expects_more_urgent(priority, now):
+            limits.append(_LONGEST_UNYIELDING_BATCH)
+        return min(limits, default=math.inf)

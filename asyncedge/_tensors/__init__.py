@@ -1,0 +1,1 @@
+"""What goes in and out of a model: specs, conversion and buffers."""

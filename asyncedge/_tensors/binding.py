@@ -1,0 +1,167 @@
+"""Matching a request's named values to a signature's tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._errors import InputError
+from . import memory
+from .buffers import TensorBuffer
+from .inputs import check_dtype, check_shape, conform
+from .specs import STRING, Array, Signature, TensorSpec
+
+Operand = Array | TensorBuffer
+
+
+class Result(Mapping[str, Array]):
+    """A request's outputs by name. The arrays are the caller's: later runs never change them.
+
+    Outputs that were sent to buffers with `out=` are not among them.
+    """
+
+    __slots__ = ("_arrays",)
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self._arrays = arrays
+
+    @property
+    def array(self) -> Array:
+        """The only output."""
+        if len(self._arrays) != 1:
+            raise InputError(f"this result has the outputs {list(self)}; pick one by its name")
+        return next(iter(self._arrays.values()))
+
+    def __getitem__(self, name: str) -> Array:
+        try:
+            return self._arrays[name]
+        except KeyError:
+            raise KeyError(f"{name!r} is not among this result's outputs {list(self)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        parts = (f"{name!r}: {array.dtype} {array.shape}" for name, array in self.items())
+        return f"<Result {', '.join(parts)}>"
+
+
+class Binder:
+    """Turns what callers pass into lists in the signature's order, and outputs into results."""
+
+    def __init__(self, signature: Signature, float_io: bool) -> None:
+        self._signature = signature
+        self._float_io = float_io
+        self._inputs = list(signature.inputs.values())
+        self._output_names = list(signature.outputs)
+        self._dequantized = {
+            name: spec.quantization
+            for name, spec in signature.outputs.items()
+            if float_io and spec.quantization
+        }
+        # The last shape that passed, per input: most requests repeat it, and need no other check.
+        self._known_shapes: dict[str, object] = dict.fromkeys(signature.inputs)
+
+    def dtype_for_caller(self, spec: TensorSpec) -> np.dtype[Any]:
+        return np.dtype(np.float32) if self._float_io and spec.quantization else spec.dtype
+
+    def inputs(self, given: Any, buffers: list[TensorBuffer]) -> list[Operand]:
+        """Private copies of plain values, and buffers as they are, which also join `buffers`."""
+        specs = self._inputs
+        if type(given) is np.ndarray or not isinstance(given, Mapping):
+            if len(specs) != 1:
+                raise InputError(
+                    f"this model has the inputs {list(self._known_shapes)}; pass a mapping by name"
+                )
+            return [self._operand(given, specs[0], buffers)]
+        if given.keys() != self._known_shapes.keys():
+            raise InputError(self._naming_fault(given))
+        return [self._operand(given[spec.name], spec, buffers) for spec in specs]
+
+    def _operand(self, value: Any, spec: TensorSpec, buffers: list[TensorBuffer]) -> Operand:
+        if type(value) is np.ndarray:
+            if (
+                value.dtype is spec.dtype
+                and value.shape == self._known_shapes[spec.name]
+                and value.nbytes <= memory.SMALL
+            ):
+                return value.copy()
+        elif isinstance(value, TensorBuffer):
+            check_shape(value.shape, spec)
+            check_dtype(value.dtype, spec, self._float_io)
+            if value not in buffers:
+                buffers.append(value)
+            return value
+        array = conform(value, spec, self._float_io)
+        if spec.dtype != STRING:
+            self._known_shapes[spec.name] = array.shape
+        return array
+
+    def _naming_fault(self, given: Mapping[Any, object]) -> str:
+        valid = list(self._known_shapes)
+        faults = [f"unknown input {name!r}" for name in given if name not in valid]
+        faults += [f"missing input {name!r}" for name in valid if name not in given]
+        return f"{', '.join(faults)}; this model's inputs are {valid}"
+
+    def out(self, given: object, read: list[TensorBuffer]) -> dict[str, TensorBuffer]:
+        if not isinstance(given, Mapping):
+            raise InputError(f"out takes a mapping from {self._output_names} to TensorBuffers")
+        used = list(read)
+        for name, buffer in given.items():
+            spec = self._signature.outputs.get(name)
+            if spec is None:
+                raise InputError(f"unknown output {name!r}; the outputs are {self._output_names}")
+            if not isinstance(buffer, TensorBuffer):
+                raise InputError(
+                    f"output {name!r} needs a TensorBuffer, got {type(buffer).__name__}; "
+                    "make one with model.create_output_buffers()"
+                )
+            if buffer.dtype != self.dtype_for_caller(spec) or not spec.admits(buffer.shape):
+                raise misfit(name, self.dtype_for_caller(spec), spec.shape, buffer)
+            if buffer in used:
+                raise InputError(
+                    f"the buffer for output {name!r} is also an input or another output of this "
+                    "request; give each its own"
+                )
+            used.append(buffer)
+        return dict(given)
+
+    def arrays(self, inputs: list[Operand]) -> list[Array]:
+        """For the worker, once the request holds its buffers' locks."""
+        return [
+            self._contents(operand, spec) if isinstance(operand, TensorBuffer) else operand
+            for operand, spec in zip(inputs, self._inputs, strict=True)
+        ]
+
+    def _contents(self, buffer: TensorBuffer, spec: TensorSpec) -> Array:
+        if buffer.dtype == spec.dtype:
+            return buffer._array
+        return conform(buffer._array, spec, self._float_io)
+
+    def targets(self, out: Mapping[str, TensorBuffer]) -> dict[str, Array]:
+        """The arrays that a runtime can write directly."""
+        return {name: out[name]._array for name in out if name not in self._dequantized}
+
+    def result(self, outputs: Sequence[Array], out: Mapping[str, TensorBuffer] | None) -> Result:
+        arrays = dict(zip(self._output_names, outputs))  # noqa: B905 - a keyword triples the cost
+        if self._dequantized:
+            for name, quantization in self._dequantized.items():
+                arrays[name] = quantization.dequantize(arrays[name])
+        if out:
+            for name, buffer in out.items():
+                array = arrays.pop(name)
+                if array.shape != buffer.shape:
+                    raise misfit(name, array.dtype, array.shape, buffer)
+                if array is not buffer._array:
+                    buffer._array[...] = array
+        return Result(arrays)
+
+
+def misfit(name: str, dtype: np.dtype[Any], shape: object, buffer: Operand) -> InputError:
+    return InputError(
+        f"output {name!r} is {dtype} of shape {shape}, but its buffer is {buffer.dtype} of shape "
+        f"{buffer.shape}; allocate one that matches"
+    )

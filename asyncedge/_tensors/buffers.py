@@ -1,0 +1,137 @@
+"""Tensors that runtimes read and write in place."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+from trio.lowlevel import enable_ki_protection
+
+from .._errors import AsyncEdgeError, InferenceError, InputError, RequestCancelled
+from .._loop import checkpoint, current_task, task_waiter
+from .._monitor import monitor
+from . import memory
+from .inputs import kind_of
+from .locks import BufferLock, release
+from .specs import Array, Shape
+
+
+class TensorBuffer:
+    """Memory for one tensor, which goes in and out of models with no copy.
+
+    Make one with `allocate`, and reach its contents through `lock_for_read` and `lock_for_write`.
+    """
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self._lock = BufferLock()
+
+    @classmethod
+    def allocate(cls, shape: int | Iterable[int], dtype: DTypeLike) -> Self:
+        """A buffer full of zeros."""
+        sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+        if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
+            raise InputError(f"a buffer needs a length of 0 or more for each axis, got {sizes}")
+        element = _element_type(dtype)
+        if kind_of(element) not in "bifc":
+            raise InputError(f"a buffer holds numbers, not {element}; pass strings as plain arrays")
+        array = memory.aligned(tuple(map(int, sizes)), element)
+        array[...] = 0
+        return cls(array)
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype
+
+    @property
+    def size_bytes(self) -> int:
+        return self._array.nbytes
+
+    @property
+    def num_elements(self) -> int:
+        return math.prod(self.shape)
+
+    def lock_for_read(
+        self, dtype: DTypeLike | None = None
+    ) -> contextlib.AbstractAsyncContextManager[Array]:
+        """Wait for earlier writers, and give a read-only view for the length of the block.
+
+        Raises `RequestCancelled` or `InferenceError` if the last writer did not finish.
+        """
+        return self._locked(dtype, writes=False)
+
+    def lock_for_write(
+        self, dtype: DTypeLike | None = None
+    ) -> contextlib.AbstractAsyncContextManager[Array]:
+        """Wait for all earlier users, and give a view for the length of the block."""
+        return self._locked(dtype, writes=True)
+
+    @contextlib.asynccontextmanager
+    @enable_ki_protection
+    async def _locked(self, dtype: DTypeLike | None, writes: bool) -> AsyncIterator[Array]:
+        if dtype is not None and _element_type(dtype) != self.dtype:
+            raise InputError(f"this buffer holds {self.dtype}, not {_element_type(dtype)}")
+        await checkpoint()
+        waiter = task_waiter()
+        with monitor:
+            self._refuse_if_held(current_task())
+            claim = self._lock.claim(current_task(), writes, waiter.wake)
+            granted = claim.granted
+        view = self._array.view()
+        view.flags.writeable = writes
+        entered = False
+        failure: AsyncEdgeError | None = None
+        try:
+            if not granted:
+                await waiter.wait()
+            if not writes and self._lock.failure:
+                raise unreadable(self._lock.failure)
+            entered = True
+            yield view
+        except BaseException as error:
+            kind = InferenceError if isinstance(error, Exception) else RequestCancelled
+            failure = kind(f"its lock_for_write block ended with {type(error).__name__}")
+            raise
+        finally:
+            view.flags.writeable = False
+            with monitor:
+                # A writer that never saw the array leaves the contents as good or bad as they were.
+                if not entered:
+                    failure = self._lock.failure if claim.granted else None
+                release([claim], failure)
+
+    def _refuse_if_held(self, task: object) -> None:
+        if self._lock.is_held_by(task):
+            raise InputError(
+                f"this task has locked {self!r} and would wait for itself; "
+                "leave the `async with` block first"
+            )
+
+    def __repr__(self) -> str:
+        return f"<TensorBuffer {self.dtype} {self.shape}>"
+
+
+def unreadable(failure: AsyncEdgeError) -> AsyncEdgeError:
+    """The error for a reader of a buffer whose writer ended with `failure`."""
+    while isinstance(failure.__cause__, AsyncEdgeError):  # However long the chain, name its start.
+        failure = failure.__cause__
+    error: AsyncEdgeError
+    if isinstance(failure, RequestCancelled):
+        error = RequestCancelled(f"the buffer's writer was cancelled: {failure}")
+    else:
+        error = InferenceError(f"the buffer's writer failed: {failure}")
+    error.__cause__ = failure
+    return error
+
+
+def _element_type(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        return np.dtype(dtype).newbyteorder("=")
+    except TypeError as error:
+        raise InputError(f"{dtype!r} is not an element type") from error

@@ -1,0 +1,140 @@
+"""From a value as people bring it to an array that a runtime can take."""
+
+from typing import Any
+
+import numpy as np
+
+from .._errors import InputError
+from . import memory
+from .quantization import quantize
+from .specs import STRING, Array, Shape, TensorSpec
+
+
+def conform(value: object, spec: TensorSpec, float_io: bool) -> Array:
+    """Return a private copy of `value` in the input's type, or say what is wrong with it."""
+    array = _as_array(value, spec)
+    check_shape(array.shape, spec)
+    if spec.dtype == STRING:
+        return _strings(array, spec)
+    if array.dtype == spec.dtype or array.size == 0:
+        return memory.copy_as(array, spec.dtype)
+    # Nobody writes [0, 1] to mean anything but those numbers, whatever type the input has.
+    if kind_of(spec.dtype) in "fc" and kind_of(array.dtype) in "ib" and _is_literal(value):
+        array = array.astype(np.float64)
+    check_dtype(array.dtype, spec, float_io)
+    if kind_of(spec.dtype) in "ib":
+        return quantize(array, spec) if kind_of(array.dtype) == "f" else _integers(array, spec)
+    return _floats(array, spec)
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """NumPy's `kind`, with all integers as "i" and ml_dtypes' types among their like."""
+    if dtype.kind == "V":
+        return "f" if "float" in dtype.name else "i" if "int" in dtype.name else "V"
+    return "i" if dtype.kind == "u" else dtype.kind
+
+
+def check_shape(shape: Shape, spec: TensorSpec) -> None:
+    if shape != spec.shape and not spec.admits(shape):
+        raise InputError(
+            f"input {spec.name!r} expects shape {spec.shape}, got {shape}; "
+            f"{_shape_remedy(shape, spec)}"
+        )
+
+
+def _shape_remedy(shape: Shape, spec: TensorSpec) -> str:
+    if spec.admits((1, *shape)):
+        return "add the missing batch axis with array[np.newaxis]"
+    if shape[:1] == (1,) and spec.admits(shape[1:]):
+        return "this input has no batch axis, so pass array[0]"
+    batched, prefix = ((1, *shape), "[np.newaxis]") if len(shape) == 3 else (shape, "")
+    if len(batched) == 4:
+        for given, wanted, axes in ("NHWC", "NCHW", (0, 3, 1, 2)), ("NCHW", "NHWC", (0, 2, 3, 1)):
+            if spec.admits(tuple(batched[axis] for axis in axes)):
+                return f"that looks like {given} for {wanted}; pass array{prefix}.transpose{axes}"
+    if shape[:1] > (1,) and spec.admits((1, *shape[1:])):
+        return "the model takes one row at a time, so make a request for each"
+    return "resize or reshape it (None stands for any length)"
+
+
+def check_dtype(dtype: np.dtype[Any], spec: TensorSpec, float_io: bool) -> None:
+    """Refuse types whose conversion could hide a mistake."""
+    match kind_of(dtype), kind_of(spec.dtype):
+        case ("i" | "b", "i" | "b") | ("f", "f" | "c") | ("c", "c"):
+            return
+        case "f", "i" if spec.quantization and float_io:
+            return
+        case "f", "i" if spec.quantization:
+            remedy = "it is quantized, so load the model with float_io=True or pass its own type"
+        case "f", "i" | "b":
+            remedy = f"round the values and convert them with .astype({spec.dtype.name!r})"
+        case "i" | "b", "f" | "c":
+            remedy = (
+                "integers for a float input are often raw pixels or samples, so scale them as the "
+                f"model expects, or convert them as they are with .astype({spec.dtype.name!r})"
+            )
+        case "c", _:
+            remedy = "take .real or abs() of it"
+        case _:
+            remedy = "pass numbers, and no integer that overflows 64 bits"
+    raise InputError(f"input {spec.name!r} expects {spec.dtype}, got {dtype}; {remedy}")
+
+
+def _as_array(value: Any, spec: TensorSpec) -> Array:
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        # As objects, because NumPy's own string types drop trailing NULs.
+        return np.asarray(value, STRING if spec.dtype == STRING else None)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"input {spec.name!r} cannot be made from this {type(value).__name__} ({error}); "
+            "pass an array in host memory, or lists of equal length"
+        ) from error
+
+
+def _is_literal(value: object) -> bool:
+    while isinstance(value, list | tuple | range):
+        value = value[0]
+    return isinstance(value, int)
+
+
+def _strings(array: Array, spec: TensorSpec) -> Array:
+    for item in array.flat:
+        if not isinstance(item, str | bytes):
+            raise InputError(
+                f"input {spec.name!r} expects strings, got {type(item).__name__}; pass str or bytes"
+            )
+    return array.copy()
+
+
+def _integers(array: Array, spec: TensorSpec) -> Array:
+    if not np.can_cast(array.dtype, spec.dtype):
+        least, most = integer_range(spec.dtype)
+        low, high = int(array.min()), int(array.max())
+        if low < least or high > most:
+            raise InputError(
+                f"input {spec.name!r} expects {spec.dtype}, which holds {least} to {most}, but "
+                f"{low if low < least else high} overflows it; shift, scale or clip the values"
+            )
+    return memory.copy_as(array, spec.dtype)
+
+
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    if dtype.kind == "b":
+        return 0, 1
+    import ml_dtypes
+
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return int(limits.min), int(limits.max)
+
+
+def _floats(array: Array, spec: TensorSpec) -> Array:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return memory.copy_as(array, spec.dtype)
+    except FloatingPointError:
+        raise InputError(
+            f"input {spec.name!r} expects {spec.dtype}, but "
+            f"{np.abs(array[np.isfinite(array)]).max():.4g} overflows it; scale or clip the values"
+        ) from None

@@ -1,0 +1,1 @@
+"""The actors, and the threads that carry out the scheduler's decisions."""

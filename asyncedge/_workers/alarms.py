@@ -1,0 +1,61 @@
+"""Timers on a thread of their own, since an engine has no event loop."""
+
+import itertools
+import math
+import threading
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from time import monotonic
+
+from .._loop import ThreadWaiter
+from .._monitor import monitor
+
+Alarm = tuple[float, int, Callable[[], None]]
+
+
+class Alarms:
+    """Call its methods inside the monitor, where its actions run too."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self._pending: list[Alarm] = []
+        self._serial = itertools.count()
+        self._sleeper: ThreadWaiter | None = None
+        self._wakes_at = math.inf
+        self._closed = False
+
+    def set(self, when: float, action: Callable[[], None]) -> Alarm:
+        if self.thread is None:
+            thread = threading.Thread(target=self._watch, name="asyncedge-alarms", daemon=True)
+            thread.start()
+            self.thread = thread
+        alarm = (when, next(self._serial), action)
+        insort(self._pending, alarm)
+        if when < self._wakes_at:
+            self._wake()
+        return alarm
+
+    def cancel(self, alarm: Alarm) -> None:
+        index = bisect_left(self._pending, alarm)
+        if index < len(self._pending) and self._pending[index] is alarm:
+            del self._pending[index]
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._sleeper:
+            self._sleeper.wake()
+            self._sleeper = None
+
+    def _watch(self) -> None:
+        while True:
+            with monitor:
+                while self._pending and self._pending[0][0] <= monotonic():
+                    self._pending.pop(0)[2]()
+                if self._closed:
+                    return
+                wakes_at = self._wakes_at = self._pending[0][0] if self._pending else math.inf
+                sleeper = self._sleeper = ThreadWaiter()
+            sleeper.wait(wakes_at - monotonic())

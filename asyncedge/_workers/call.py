@@ -1,0 +1,77 @@
+"""One request, from when it is made until it has ended and let go of its memory."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from .._errors import AsyncEdgeError
+from .._loop import Waiter
+from .._scheduling.line import Ticket
+from .._tensors.binding import Operand, Result
+from .._tensors.buffers import TensorBuffer
+from .._tensors.locks import Claim
+from .alarms import Alarm
+from .route import Route
+from .statistics import OUTSIDE
+
+if TYPE_CHECKING:
+    from .actor import Actor
+    from .job import Job
+
+
+class Call(Ticket):
+    """Only its dispatcher changes it, inside the monitor."""
+
+    __slots__ = (
+        "actor", "alarm", "claims", "inputs", "job", "label", "made_at", "out", "outcome",
+        "own_priority", "reads", "route", "state", "waiters",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        actor: "Actor",
+        route: Route,
+        inputs: list[Operand],
+        reads: Sequence[TensorBuffer],
+        out: Mapping[str, TensorBuffer] | None,
+        priority: int,
+        group: Hashable,
+        label: str | None,
+        made_at: float,
+        deadline: float,
+    ) -> None:
+        workload = route.workload(inputs)
+        Ticket.__init__(self, workload, priority, group, deadline, deadline)
+        if route.shares_inputs:
+            self.pool = route.pool(workload, inputs)
+        self.actor = actor
+        self.route = route
+        self.inputs = inputs
+        self.reads = reads
+        self.out = out
+        self.own_priority = priority
+        """Its `priority` rises above this while a more urgent request needs its buffers."""
+        self.label = label
+        self.made_at = made_at
+        self.state: int = OUTSIDE
+        self.outcome: Result | AsyncEdgeError | None = None
+        self.waiters: list[Waiter] = []
+        self.claims: Sequence[Claim] = ()
+        self.alarm: Alarm | None = None
+        self.job: Job | None = None
+
+    def is_plain(self) -> bool:
+        """Whether it involves no other request: no buffers, and no batch to join."""
+        return not (self.reads or self.out or self.route.merger)
+
+    def unwrap(self) -> Result:
+        outcome = self.outcome
+        if type(outcome) is Result:
+            return outcome
+        assert isinstance(outcome, AsyncEdgeError)
+        # A copy, as a raised error's traceback would tie this call and its caller's frames up in
+        # a cycle, and keep their arrays until the next collection.
+        raise type(outcome)(*outcome.args) from outcome.__cause__
+
+    def refuse_if_locked_by(self, task: object) -> None:
+        for buffer in (*self.reads, *(self.out or {}).values()):
+            buffer._refuse_if_held(task)

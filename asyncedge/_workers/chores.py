@@ -1,0 +1,35 @@
+"""Slow one-off work, such as loading and closing, each on a thread of its own."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from .._loop import wait_for
+
+T = TypeVar("T")
+
+
+class Chore(Generic[T]):
+    """The thread is a daemon, so that native code which never returns cannot keep Python alive."""
+
+    def __init__(self, name: str, action: Callable[[], T]) -> None:
+        self.future: Future[T] = Future()
+        self.thread = threading.Thread(
+            target=self._do, args=[action], name=f"asyncedge-{name}", daemon=True
+        )
+        self.thread.start()
+
+    def _do(self, action: Callable[[], T]) -> None:
+        try:
+            self.future.set_result(action())
+        except BaseException as error:
+            self.future.set_exception(error)
+
+    async def result(self) -> T:
+        """Cancelling this leaves the chore running."""
+        try:
+            return await wait_for(self.future)
+        finally:
+            if self.future.done():
+                self.thread.join()

@@ -1,0 +1,74 @@
+"""Running native code on a thread that gives its core to anything else at once."""
+
+import os
+import queue
+import select
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, TypeVar
+
+from .. import _platform
+
+T = TypeVar("T")
+
+# A thread that gets less than this share of a core over this many seconds is starving.
+_STARVING_SHARE = 0.15
+_STARVING_WINDOW = 0.5
+
+
+class YieldingThread:
+    """A worker's low-priority twin.
+
+    A starved thread that held the GIL or the monitor would freeze everyone. So this one makes
+    only the native call, while its worker does all the rest and watches that it gets on.
+    """
+
+    def __init__(self) -> None:
+        self._actions: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        self._outcome: list[Any] = []
+        self._done, self._signal_done = os.pipe()
+        self._poll = select.poll()
+        self._poll.register(self._done, select.POLLIN)
+        self._thread = threading.Thread(target=self._serve, name="asyncedge-yielding", daemon=True)
+        self._thread.start()
+        assert self._thread.native_id is not None
+        _platform.lower_thread(self._thread.native_id)
+        self._waited = 0.0
+        self._cpu_seconds = 0.0
+
+    def call(self, action: Callable[[], T], on_starving: Callable[[], None]) -> T:
+        self._actions.put(action)
+        done = False
+        while not done:
+            before = monotonic()
+            done = bool(self._poll.poll(1000 * (_STARVING_WINDOW - self._waited)))
+            # Summed over calls, since runs shorter than the window can starve as well.
+            self._waited += monotonic() - before
+            if self._waited >= _STARVING_WINDOW:
+                cpu_seconds = _platform.thread_cpu_seconds(self._thread)
+                if cpu_seconds - self._cpu_seconds < _STARVING_SHARE * self._waited:
+                    on_starving()
+                self._waited, self._cpu_seconds = 0.0, cpu_seconds
+        os.read(self._done, 1)
+        if isinstance(self._outcome[0], BaseException):
+            raise self._outcome.pop()
+        result: T = self._outcome.pop()
+        return result
+
+    def _serve(self) -> None:
+        while action := self._actions.get():
+            try:
+                self._outcome.append(action())
+            except BaseException as error:
+                self._outcome.append(error)
+            del action
+            # A pipe, because releasing a lock would wake the worker while we hold the GIL, and
+            # the worker would then take our core.
+            os.write(self._signal_done, b"!")
+
+    def close(self) -> None:
+        self._actions.put(None)
+        self._thread.join()
+        os.close(self._done)
+        os.close(self._signal_done)

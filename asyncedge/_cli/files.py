@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from asyncedge import InputError, Signature, TensorSpec
 
@@ -44,7 +44,7 @@ def read_inputs(
     for name, path in sorted(named, key=lambda pair: pair[0] is None):
         if name is None:
             name = next((name for name in signature.inputs if name not in arrays), None)
-        if name not in signature.inputs:
+        if name is None or name not in signature.inputs:
             raise InputError(f"no input for {path}; the inputs are {list(signature.inputs)}")
         content = _read(path, signature.inputs[name], pixel_range)
         if (
@@ -71,7 +71,7 @@ def _read(path: str, spec: TensorSpec, pixel_range: Sequence[float]) -> Array | 
                 return _pixels(Image.open(file), spec, pixel_range)
             loaded = np.load(file)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise InputError(f"{path} is not a .npy, .npz or image file") from None
         except (
             EOFError,
@@ -100,13 +100,15 @@ def _pixels(image: Image.Image, spec: TensorSpec, pixel_range: Sequence[float]) 
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     size = (sizes["W"] or image.width, sizes["H"] or image.height)
     image = image.convert("RGBA").convert(_MODES[sizes.get("C") or 1])
-    pixels = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))[np.newaxis]
+    pixels: Array = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))[
+        np.newaxis
+    ]
     order = [axis for axis in "NHWC" if axis not in layout] + list(layout)
     pixels = pixels.transpose(["NHWC".index(axis) for axis in order])[(0,) * (4 - len(layout))]
     if spec.dtype.kind in "iu":
-        return pixels.astype(np.int16) - (128 if spec.dtype == np.int8 else 0)
+        return np.asarray(pixels.astype(np.int16) - (128 if spec.dtype == np.int8 else 0))
     black, white = pixel_range
-    return pixels / 255 * (white - black) + black
+    return np.asarray(pixels / 255 * (white - black) + black)
 
 
 def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleRenderable, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -20,15 +20,19 @@ def printable(value: object) -> str:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    built = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD)
+    built = Table(
+        *(Column(header, overflow="fold") for header in headers),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+    )
     for row in rows:
         built.add_row(*map(_cell, row))
     return built
 
 
 def _cell(value: object) -> RenderableType:
-    if hasattr(value, "__rich_console__"):
-        return value  # type: ignore[return-value]
+    if isinstance(value, ConsoleRenderable):
+        return value
     return Text(f"{value:.5g}" if isinstance(value, float) else printable(value))
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Hashable
 
+from .estimates import MARGIN
 from .line import Ticket
 
 # Below this, a batch is so quick that nothing is gained by limiting it.
@@ -20,10 +21,14 @@ class Pools:
         self._pools: dict[tuple[object, int], dict[Hashable, dict[Ticket, None]]] = {}
 
     def add(self, ticket: Ticket) -> None:
+        if ticket.pool is None:
+            return
         groups = self._pools.setdefault((ticket.pool, ticket.priority), {})
         groups.setdefault(ticket.group, {})[ticket] = None
 
     def remove(self, ticket: Ticket) -> None:
+        if ticket.pool is None:
+            return
         groups = self._pools[ticket.pool, ticket.priority]
         del groups[ticket.group][ticket]
         if not groups[ticket.group]:
@@ -74,7 +79,10 @@ class Pools:
             if padding > allowance and size > negligible_size:
                 continue
             due = finish_by if finish_by <= ticket.due else ticket.due
-            if due != math.inf and now + 1.25 * costs.predict(math.ceil(size)) > due:
+            if (
+                due != math.inf
+                and now + MARGIN * costs.predict(math.ceil(size), at_most=True) > due
+            ):
                 continue
             batch.append(ticket)
             rows, length, finish_by = new_rows, new_length, due

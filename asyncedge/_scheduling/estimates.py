@@ -6,6 +6,8 @@ import math
 BRIEF = 30e-6
 # Estimates that nothing has confirmed for this long are tested again.
 STALE = 10.0
+# Runs vary, and one that misses its deadline by a hair is wasted whole.
+MARGIN = 1.25
 
 _UNKNOWN = 5e-3
 _WORTH_WIDENING = 0.4e-3
@@ -54,13 +56,17 @@ class Costs:
             rate = self._rates[size.bit_length()] = Estimate()
         rate.observe(seconds / size, now)
 
-    def predict(self, size: int) -> float:
+    def predict(self, size: int, *, at_most: bool = False) -> float:
+        """With `at_most`, a run is not assumed to be quicker than the smallest seen."""
         if not self._rates:
             return _UNKNOWN
         octave = size.bit_length()
         rate = self._rates.get(octave)
         if rate is None:
-            rate = self._rates[min(self._rates, key=lambda known: abs(known - octave))]
+            nearest = min(self._rates, key=lambda known: abs(known - octave))
+            rate = self._rates[nearest]
+            if at_most and nearest > octave:
+                size = 2 ** (nearest - 1)
         return rate.value * size
 
     def is_trusted(self, now: float) -> bool:

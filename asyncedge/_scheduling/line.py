@@ -101,6 +101,15 @@ class Line:
 
     def remove(self, ticket: Ticket) -> None:
         del self.by_age[ticket]
+        self._unrank(ticket)
+
+    def move(self, ticket: Ticket, priority: int) -> None:
+        """It keeps its age."""
+        self._unrank(ticket)
+        ticket.priority = priority
+        self.add(ticket)
+
+    def _unrank(self, ticket: Ticket) -> None:
         level = self._levels[ticket.priority]
         lane = level.lanes[ticket.group]
         tickets = lane.tickets

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable
 
 from .batches import Pools
-from .estimates import STALE
+from .estimates import MARGIN, STALE
 from .line import Line, Ticket
 from .terms import Priority
 
@@ -17,8 +17,8 @@ PATIENCE_IN_RUNS = 10
 _WORTH_YIELDING = 2e-3
 _LONGEST_UNYIELDING_BATCH = 10e-3
 _MAX_PREEMPTED_PER_SLOT = 4
-# Runs vary, and one that misses its deadline by a hair is wasted whole.
-_MARGIN = 1.25
+# For this long after a refusal, a device counts as overloaded.
+_OVERLOAD = 1.0
 
 
 class Grant:
@@ -69,7 +69,7 @@ class Scheduler:
         self._last_seen: dict[int, float] = {}
         self._tightest: dict[int, tuple[float, float]] = {}
         self._passed_over: tuple[int, float] = (0, 0.0)
-        self._yielding_from = -math.inf
+        self._yielding_from = self._refused_at = -math.inf
 
     def add(self, ticket: Ticket, now: float) -> bool:
         """Queue a ticket, unless it cannot finish by its deadline."""
@@ -92,12 +92,11 @@ class Scheduler:
 
     def promote(self, ticket: Ticket, priority: int, grant: Grant | None) -> None:
         """Make a ticket more urgent, whether it waits, runs under `grant`, or is yet to come."""
-        is_waiting = ticket in self.waiting
-        if is_waiting:
-            self._leave(ticket)
+        if ticket in self.waiting:
+            self._pools.remove(ticket)
+            self._line.move(ticket, priority)
+            self._pools.add(ticket)
         ticket.priority = priority
-        if is_waiting:
-            self._enter(ticket)
         if grant and priority < grant.priority:
             grant.priority = priority
             while (
@@ -117,7 +116,7 @@ class Scheduler:
         while self.is_ready():
             head = self._line.first()
             has_slot = self._has_slot_for(head.priority)
-            starved = self._starved(head, now) if has_slot else None
+            starved = self._starved(now) if has_slot else None
             head = starved or head
             # With nothing else to do the device tries anyway, which also corrects its estimate.
             if head.deadline <= now or (
@@ -128,6 +127,7 @@ class Scheduler:
                 continue
             if not has_slot and (victim := self._victim(head.priority)):
                 self._preempt(victim)
+            self._note_passing(head, now)
             return self._grant(head, now, may_yield=not (starved or head.has_starved))
         return None
 
@@ -154,13 +154,11 @@ class Scheduler:
 
     def _enter(self, ticket: Ticket) -> None:
         self._line.add(ticket)
-        if ticket.pool is not None:
-            self._pools.add(ticket)
+        self._pools.add(ticket)
 
     def _leave(self, ticket: Ticket) -> None:
         self._line.remove(ticket)
-        if ticket.pool is not None:
-            self._pools.remove(ticket)
+        self._pools.remove(ticket)
 
     def _grant(self, head: Ticket, now: float, may_yield: bool) -> Grant:
         work = head.workload
@@ -239,22 +237,32 @@ class Scheduler:
             grant.preempted = False
             self._observer.resumed(grant)
 
-    def _starved(self, head: Ticket, now: float) -> Ticket | None:
+    def _starved(self, now: float) -> Ticket | None:
         oldest = next(iter(self.waiting))
-        if oldest is head:
-            return None
         arrival, since = self._passed_over
-        if arrival != oldest.arrival:
-            self._passed_over = (oldest.arrival, now)
-        elif now - since >= max(PATIENCE, PATIENCE_IN_RUNS * oldest.workload.expected()):
-            return oldest
+        if arrival == oldest.arrival and now - since >= PATIENCE:
+            return oldest if now - since >= PATIENCE_IN_RUNS * oldest.workload.expected() else None
         return None
+
+    def _note_passing(self, head: Ticket, now: float) -> None:
+        oldest = next(iter(self.waiting))
+        if oldest is not head and oldest.arrival != self._passed_over[0]:
+            self._passed_over = (oldest.arrival, now)
 
     def _is_hopeless(self, ticket: Ticket, now: float, work_ahead: float) -> bool:
         work = ticket.workload
         if ticket.deadline == math.inf or not work.is_known(now):
             return False
-        return now + work_ahead / self.slots + _MARGIN * work.expected() > ticket.deadline
+        needed = MARGIN * work.expected()
+        if ticket.pool is not None and now - self._refused_at < _OVERLOAD:
+            # Saving a request with a small batch would cost many others their deadlines.
+            full = work.size * min(len(self.waiting) + 1, work.costs.max_rows // work.rows)
+            longest = self._longest_batch(ticket.priority, now, may_yield=True)
+            needed = max(needed, min(MARGIN * work.costs.predict(full), longest))
+        is_hopeless = now + work_ahead / self.slots + needed > ticket.deadline
+        if is_hopeless:
+            self._refused_at = now
+        return is_hopeless
 
     def _expects_more_urgent(self, priority: int, now: float) -> bool:
         return priority > self.most_urgent_model or any(

@@ -70,7 +70,6 @@ class Graph:
     table: Table
     subgraphs: list[Subgraph]
     entries: list[Entry]
-    names_signatures: bool
     absolute_offsets: list[int]
     """Where the file holds a 64-bit position counted from its own start."""
 
@@ -102,7 +101,7 @@ def read_graph(content: bytes) -> Graph:
     named = model.tables(ModelField.SIGNATURES)
     entries = [_named_entry(index, table, subgraphs) for index, table in enumerate(named)]
     entries = entries or [_default_entry(_item(subgraphs, 0, "subgraph"))]
-    return Graph(model, subgraphs, entries, bool(named), absolute_offsets)
+    return Graph(model, subgraphs, entries, absolute_offsets)
 
 
 def _item(items: Sequence[T], index: int, what: str) -> T:
@@ -186,6 +185,8 @@ def _entry(
     inputs: list[tuple[str, int]],
     outputs: list[tuple[str, int]],
 ) -> Entry:
+    if not {index for _, index in outputs} <= set(subgraph.outputs):
+        raise damaged(f"signature {key!r} has outputs that its subgraph lacks")
     signature = Signature(
         key, index, _specs(inputs, subgraph, "input"), _specs(outputs, subgraph, "output")
     )

@@ -1,6 +1,7 @@
 """The classic Interpreter back end, from `ai_edge_litert` or `tflite_runtime`."""
 
 import importlib.util
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ class _InterpreterProgram(Program):
                 )
                 interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
-            raise LoadError(str(error)) from None
+            raise LoadError(textwrap.shorten(str(error), 500)) from None
         return interpreter
 
     def instantiate(self, threads: int) -> Instance:
@@ -78,21 +79,20 @@ class _InterpreterInstance(Instance):
         self._compile()
 
     def _compile(self) -> None:
-        graph = self._program.graph
         self._interpreter = self._program.compile(self._threads)
         self._shapes: list[Shape] | None = None
-        self._runners = [
-            self._interpreter.get_signature_runner(entry.signature.key)
-            for entry in graph.entries
-            if graph.names_signatures
-        ]
+
+    def _runner(self, entry: Entry) -> Any:
+        """The only way beyond the first subgraph. While one exists, the first cannot be run."""
+        return self._interpreter.get_signature_runner(entry.signature.key)
 
     def output_shapes(self, entry: Entry) -> list[Shape]:
-        if self._runners:
-            by_name = self._runners[entry.signature.index].get_output_details()
+        if entry.subgraph:
+            by_name = self._runner(entry).get_output_details()
             details = [by_name[name] for name in entry.signature.outputs]
         else:
-            details = self._interpreter.get_output_details()
+            by_index = {d["index"]: d for d in self._interpreter.get_output_details()}
+            details = [by_index[index] for index in entry.outputs]
         return [tuple(detail["shape"].tolist()) for detail in details]
 
     def run(
@@ -104,16 +104,16 @@ class _InterpreterInstance(Instance):
     ) -> list[Array]:
         inputs = [_strings(array) if array.dtype == STRING else array for array in inputs]
         try:
-            if not self._runners:
-                return self._invoke(inputs)
-            runner = self._runners[signature.index]
-            outputs = runner(**dict(zip(signature.inputs, inputs, strict=True)))
+            entry = self._program.graph.entries[signature.index]
+            if not entry.subgraph:
+                return self._invoke(entry, inputs)
+            outputs = self._runner(entry)(**dict(zip(signature.inputs, inputs, strict=True)))
             return [outputs[name] for name in signature.outputs]
         except (RuntimeError, ValueError) as error:
             raise InferenceError(str(error)) from None
 
-    def _invoke(self, inputs: Sequence[Array]) -> list[Array]:
-        interpreter, entry = self._interpreter, self._program.graph.entries[0]
+    def _invoke(self, entry: Entry, inputs: Sequence[Array]) -> list[Array]:
+        interpreter = self._interpreter
         shapes = [array.shape for array in inputs]
         if shapes != self._shapes:
             self._shapes = None  # After a failure here, the next run starts afresh.
@@ -124,7 +124,16 @@ class _InterpreterInstance(Instance):
         for index, array in zip(entry.inputs, inputs, strict=True):
             interpreter.set_tensor(index, array)
         interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in entry.outputs]
+        try:
+            return [interpreter.get_tensor(index) for index in entry.outputs]
+        except ValueError:  # It has no way to give an empty tensor.
+            specs = entry.signature.outputs.values()
+            return [
+                np.empty(shape, spec.dtype) if 0 in shape else interpreter.get_tensor(index)
+                for index, spec, shape in zip(
+                    entry.outputs, specs, self.output_shapes(entry), strict=True
+                )
+            ]
 
     def reset(self) -> None:
         if self._program.resets_in_place:
@@ -133,7 +142,7 @@ class _InterpreterInstance(Instance):
             self._compile()
 
     def close(self) -> None:
-        self._interpreter, self._runners = None, []
+        self._interpreter = None
 
 
 def _strings(array: Array) -> Array:

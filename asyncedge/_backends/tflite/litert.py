@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from ctypes import c_size_t, c_void_p
 from pathlib import Path
@@ -47,7 +48,17 @@ class LiteRtProgram(Program):
             for entry in graph.entries
             for found in [analysis.value_shaped_tensors(graph.subgraphs[entry.subgraph])]
         ]
-        self._content = patch(source.content, graph, barriers=True)  # LiteRT does not copy it.
+        patched = patch(source.content, graph, barriers=True)
+        self._content = patched.content  # LiteRT does not copy it.
+        self._nodes = [
+            {
+                f"Node number {position} ({operators[origin].name})": origin
+                for position, origin in enumerate(patched.origins[entry.subgraph])
+                if origin is not None
+            }
+            for entry in graph.entries
+            for operators in [graph.subgraphs[entry.subgraph].operators]
+        ]
         self._weights = None
         with contextlib.ExitStack() as resources:
             self._model = self.library.create(
@@ -102,6 +113,14 @@ class LiteRtProgram(Program):
         finally:
             library.destroy("Options", options)
 
+    def explain(self, messages: str, signature: Signature) -> str:
+        """LiteRT's messages on one line, with ops numbered as they are in the user's file."""
+
+        def renumber(node: re.Match[str]) -> str:
+            return f"Node number {self._nodes[signature.index].get(node[0], node[1])} ({node[2]})"
+
+        return re.sub(r"Node number (\d+) \((\w+)\)", renumber, "; ".join(messages.splitlines()))
+
     def instantiate(self, threads: int) -> Instance:
         try:
             return _LiteRtInstance(self, threads)
@@ -147,7 +166,10 @@ class _LiteRtInstance(Instance):
         try:
             return self._ports[signature.index].output_shapes(allocate=True)
         except capi.Failure as failure:
-            raise LoadError(self._library.take_errors(self._compiled) or str(failure)) from None
+            raise LoadError(self._take_errors(signature) or str(failure)) from None
+
+    def _take_errors(self, signature: Signature) -> str:
+        return self._program.explain(self._library.take_errors(self._compiled), signature)
 
     def run(
         self,
@@ -163,7 +185,7 @@ class _LiteRtInstance(Instance):
             except OutputOutgrown:
                 self._library.take_errors(self._compiled)
             except capi.Failure as failure:
-                messages = self._library.take_errors(self._compiled)
+                messages = self._take_errors(signature)
                 if messages or not ports.grow_strings():
                     raise InferenceError(messages or str(failure)) from None
             if self._program.traits.hidden_state:

@@ -13,6 +13,7 @@ point gets a signature whose names are positions.
 import struct
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ..._errors import LoadError
@@ -45,8 +46,14 @@ _DYNAMIC_LENGTH = 64
 _CANNOT_BE_CAST = {np.dtype("uint64"), np.dtype("complex128")}
 
 
-def patch(content: bytes, graph: Graph, *, barriers: bool) -> Array:
-    """The edited model, as aligned bytes."""
+@attrs.frozen(eq=False)
+class Patched:
+    content: Array
+    origins: list[list[int | None]]
+    """By subgraph and operator, its index in the user's graph, or `None` for one of ours."""
+
+
+def patch(content: bytes, graph: Graph, *, barriers: bool) -> Patched:
     if max(graph.table.fields(), default=0) > ModelField.LAST_KNOWN:
         raise LoadError("the file has fields from a newer .tflite schema")
     entries = {entry.subgraph: entry for entry in graph.entries}
@@ -80,7 +87,7 @@ def patch(content: bytes, graph: Graph, *, barriers: bool) -> Array:
     for position in graph.absolute_offsets:
         (offset,) = struct.unpack_from("<Q", content, position)
         struct.pack_into("<Q", patched.data, len(prefix) + position, len(prefix) + offset)
-    return patched
+    return Patched(patched, [editor.origins for editor in editors])
 
 
 def _code(name: str) -> Node:
@@ -123,6 +130,7 @@ class _Editor:
         self._false_buffer = new_buffer
         self._tensors: list[Node] = [tensor.table for tensor in subgraph.tensors]
         self._operators: list[Node] = [op.table for op in subgraph.operators]
+        self.origins: list[int | None] = list(range(len(self._operators)))
         self._inputs = list(subgraph.inputs)
         self._outputs = list(subgraph.outputs)
 
@@ -161,6 +169,7 @@ class _Editor:
         fields: dict[int, Any] = {field: tensor.table.reference(field) for field in kept}
         copy = self._add_tensor(fields, tensor.type)
         self._operators.append(_operator(self._cast_code, index, copy))
+        self.origins.append(None)
         return copy
 
     def add_barriers(self) -> None:
@@ -170,6 +179,7 @@ class _Editor:
             for position in reversed(positions):
                 barrier = _operator(self._barrier_code, false, self._add_tensor(one, BOOL))
                 self._operators.insert(position, barrier)
+                self.origins.insert(position, None)
 
     def _add_tensor(self, fields: dict[int, Any], type: int) -> int:
         name = f"asyncedge_{len(self._tensors)}"

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import InputError
 from ..._tensors import memory
+from ..._tensors.binding import misfit
 from ..._tensors.specs import STRING, Array, Shape, Signature
 from . import capi, strings
 
@@ -50,9 +50,9 @@ class _Port:
         self.staging = np.frombuffer(pages, np.uint8, capacity)
         self.handle = self.wrap(self.staging)
 
-    def wrap(self, array: Array, type: capi.TensorType | None = None) -> c_void_p:
+    def wrap(self, array: Array) -> c_void_p:
         # LiteRT refuses a size of 0, and the padding makes one byte safe.
-        return self.library.wrap(type or self.type, memory.address(array), array.nbytes or 1)
+        return self.library.wrap(self.type, memory.address(array), array.nbytes or 1)
 
     def unbind(self) -> None:
         if self.handle is not None:
@@ -168,7 +168,7 @@ class Ports:
                     port.staging[...] = array
             for position, (port, target) in enumerate(zip(self._outputs, targets, strict=True)):
                 if target is not None:
-                    wrapped.append(port.wrap(target, capi.tensor_type(port.dtype, target.shape)))
+                    wrapped.append(port.wrap(target))
                     self._output_handles[position] = wrapped[-1]
             status = self._run(*self._arguments)
         finally:
@@ -177,7 +177,7 @@ class Ports:
             if out:
                 self._bind_staging()
         if self._open_ended:
-            self._measure_outputs(targets, failed=bool(status))
+            self._measure_outputs(failed=bool(status))
         if status:
             raise capi.Failure("RunCompiledModel", status)
         return [
@@ -186,29 +186,24 @@ class Ports:
         ]
 
     def _target(self, port: _Port, name: str, given: Array | None) -> Array | None:
-        if given is None:
+        """Where the run writes this output, unless to its staging."""
+        # LiteRT would hold an open-ended output's memory to the size that it had last time.
+        if given is None or port in self._open_ended:
             return memory.aligned(port.shape, port.dtype) if port.staging is None else None
-        if port not in self._open_ended:
-            _check_fit(name, port.shape, given)
+        if given.shape != port.shape:
+            raise misfit(name, port.dtype, port.shape, given)
         return given
 
-    def _measure_outputs(self, targets: list[Array | None], failed: bool) -> None:
+    def _measure_outputs(self, failed: bool) -> None:
         outgrown = False
-        shapes = self.output_shapes(allocate=False)
-        for name, port, shape, target in zip(
-            self._output_names, self._outputs, shapes, targets, strict=True
-        ):
-            if port not in self._open_ended:
-                continue
-            port.shape = shape
-            needed = math.prod(shape) * port.dtype.itemsize
-            assert port.staging is not None
-            if target is not None:
-                if not failed or needed > target.nbytes:
-                    _check_fit(name, shape, target)
-            elif failed and port.dtype != STRING and needed > port.staging.nbytes:
-                port.reserve(2 * needed)
-                outgrown = True
+        for port, shape in zip(self._outputs, self.output_shapes(allocate=False), strict=True):
+            if port in self._open_ended:
+                assert port.staging is not None
+                port.shape = shape
+                needed = math.prod(shape) * port.dtype.itemsize
+                if failed and port.dtype != STRING and needed > port.staging.nbytes:
+                    port.reserve(2 * needed)
+                    outgrown = True
         if outgrown:
             self._bind_staging()
             raise OutputOutgrown
@@ -233,11 +228,3 @@ class Ports:
     def close(self) -> None:
         for port in (*self._inputs, *self._outputs):
             port.unbind()
-
-
-def _check_fit(name: str, shape: Shape, target: Array) -> None:
-    if target.shape != shape:
-        raise InputError(
-            f"output {name!r} has shape {shape}, but its buffer has shape {target.shape}; "
-            "allocate one that matches"
-        )

@@ -1,0 +1,115 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import asyncedge
+from asyncedge._workers import loading
+
+from .fakes import FakeProgram
+from .helpers import engine_threads
+from .models import models_for
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+RUNTIMES = ["litert", "tflite", "onnxruntime"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-runtime", choices=RUNTIMES, help="run only that back end's tests")
+
+
+def pytest_generate_tests(metafunc):
+    chosen = any(
+        "runtime" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    )
+    if "runtime" in metafunc.fixturenames and not chosen:
+        metafunc.parametrize("runtime", RUNTIMES)
+
+
+def pytest_collection_modifyitems(config, items):
+    if runtime := config.getoption("--only-runtime"):
+        items[:] = [
+            item
+            for item in items
+            if hasattr(item, "callspec") and item.callspec.params.get("runtime") == runtime
+        ]
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """A folder of real models and inputs, named by ASYNCEDGE_CORPUS."""
+    folder = os.environ.get("ASYNCEDGE_CORPUS")
+    if not folder:
+        pytest.skip("ASYNCEDGE_CORPUS is not set")
+    assert (Path(folder) / "manifest.json").exists()
+    return Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def make_engine():
+    """Engines that are closed after the test, which must leave no thread behind."""
+    engines = []
+
+    def make(**options):
+        engines.append(asyncedge.Engine(**{"cores": 2} | options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine._roster.close()
+        counts = engine.statistics()
+        assert counts.queued == counts.running == 0
+    assert not engine_threads()
+
+
+@pytest.fixture
+def engine(make_engine):
+    return make_engine()
+
+
+@pytest.fixture
+def one_core(make_engine):
+    return make_engine(cores=1)
+
+
+@pytest.fixture
+def models(runtime):
+    return models_for(runtime)
+
+
+@pytest.fixture
+def load(engine, runtime):
+    async def load(content, engine=engine, **options):
+        model = await engine.load(content, runtime=runtime, **options)
+        assert model.runtime == runtime
+        return model
+
+    return load
+
+
+@pytest.fixture
+def load_fake(monkeypatch, make_engine):
+    programs = []
+
+    async def load(engine, program=None, **options):
+        program = program or FakeProgram()
+        programs.append(program)
+        with monkeypatch.context() as patch:
+            patch.setattr(loading, "open_program", lambda *_: (program, program.instantiate(1)))
+            model = await engine.load(b"fake", **options)
+        program.batches.clear()  # Of trial runs.
+        return model, program
+
+    yield load
+    for program in programs:
+        program.release()

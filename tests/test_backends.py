@@ -1,0 +1,239 @@
+"""Every back end gives what its stock runtime gives."""
+
+import anyio
+import numpy as np
+import pytest
+
+import asyncedge
+from asyncedge import InferenceError, InputError, TensorSpec
+from asyncedge._backends.tflite import ports
+
+from . import stock
+from .helpers import assert_same, both_loops, only, tflite_runtimes
+from .models import random_kernels, random_rows, random_weights, tflite
+
+
+async def test_shapes_change_on_demand(load, models):
+    content = models.dense(random_weights(64, 128, 32))
+    model = await load(content)
+    assert model.inputs == {"x": TensorSpec("x", np.dtype("float32"), (None, 64))}
+    assert model.outputs["y"].shape == (None, 32)
+    for rows in (1, 3, 3, 500, 1, 200, 200):
+        x = random_rows(rows, 64, seed=rows)
+        assert_same(await model.run(x), stock.run(content, {"x": x}), 1e-5)
+
+
+@only("litert")
+async def test_reallocates_only_when_a_shape_changes(load, models, monkeypatch):
+    model = await load(models.identity((None, 2)))
+    resizes, resize = [], ports.Ports.resize
+    monkeypatch.setattr(ports.Ports, "resize", lambda *a: resizes.append(a[1]) or resize(*a))
+    for rows in (2, 2, 2, 5, 5):
+        await model.run(np.zeros((rows, 2), np.float32))
+    assert resizes == [[(2, 2)], [(5, 2)]]
+
+
+async def test_convolutions(load, models):
+    content = models.convolutions(random_kernels(8, 32, 32, 32, 8), side=64)
+    model = await load(content)
+    x = random_rows(*model.inputs["x"].shape)
+    for _ in range(5):  # Enough for a lone caller to be given every core.
+        assert_same(await model.run(x), stock.run(content, {"x": x}), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "float16", "float32", "float64"],
+)
+@pytest.mark.parametrize("shape", [(), (3, 2), (300, 100)])
+async def test_element_types(load, models, dtype, shape):
+    x = np.asarray(np.random.default_rng(0).integers(0, 100, shape)).astype(dtype)
+    assert_same(await (await load(models.identity(shape, dtype))).run(x), {"y": x})
+
+
+@both_loops
+async def test_fifty_tasks_keep_their_own_outputs(load, models):
+    content = models.dense(random_weights(64, 256, 128))
+    model = await load(content)
+    inputs = [random_rows(1 + 40 * (task % 2), 64, seed=task) for task in range(50)]
+    kept = {}
+
+    async def send(task):
+        kept[task] = [await model.run(inputs[task]) for _ in range(3)]
+
+    async with anyio.create_task_group() as tasks:
+        for task in range(50):
+            tasks.start_soon(send, task)
+    for task, x in enumerate(inputs):
+        for result in kept[task]:
+            assert_same(result, stock.run(content, {"x": x}), 1e-5)
+
+
+async def test_control_flow(load, models):
+    model = await load(models.count_to())
+    assert [(await model.run(n)).array for n in (0, 7, 1000)] == [0, 7, 1000]
+
+
+async def test_output_shape_that_depends_on_values(load, models):
+    model = await load(models.nonzero())
+    for x in ([0, 1, 0, 2], [0, 0, 0, 0], [1] * 9000, [3]):
+        x = np.array(x, np.float32)
+        assert_same(await model.run(x), {"y": np.argwhere(x)})
+
+
+@only("litert")
+async def test_outputs_that_outgrow_their_room(load, models, monkeypatch):
+    monkeypatch.setattr(ports, "_FIRST_CAPACITY", 64)
+    x = np.ones(5000, np.float32)
+    assert_same(await (await load(models.nonzero())).run(x), {"y": np.argwhere(x)})
+    strings = await load(models.identity((1,), object))
+    assert (await strings.run(["long " * 500])).array[0] == b"long " * 500
+
+
+@tflite_runtimes
+async def test_outputs_that_the_c_api_alone_leaves_unwritten(load):
+    g = tflite.Builder().graph()
+    x = g.input("x", (4,))
+    double = g.op("ADD", [x, x], (4,))
+    first = g.op("WHERE", [x], (None, 1), "int64")
+    second = g.op("WHERE", [g.op("SUB", [x, g.constant([2.0])], (4,))], (None, 1), "int64")
+    outputs = {
+        "same": x,
+        "double": double,
+        "again": double,
+        "first": first,
+        "second": second,
+        "constant": g.constant([7.0, 8.0]),
+        "shape": g.op("SHAPE", [x], (1,), "int32", options=tflite.INT32),
+    }
+    g.sign("main", {"x": x}, outputs)
+    content = g.finish(*outputs.values()).build()
+    model = await load(content)
+    for values in ([0, 2, 2, 5], [1, 1, 0, 0], [2, 2, 2, 3]):
+        inputs = {"x": np.array(values, np.float32)}
+        assert_same(await model.run(inputs), stock.run(content, inputs))
+
+
+@pytest.mark.parametrize("texts", [["a", "", "é\n😀", "nul\0"], "alone", ""])
+async def test_strings(load, models, runtime, texts):
+    given = np.array(texts, object)
+    model = await load(models.identity(given.shape, object))
+    encoded = np.vectorize(str.encode, [object])(given)
+    for x in (texts, encoded):
+        assert_same(await model.run(x), {"y": given if runtime == "onnxruntime" else encoded})
+
+
+@tflite_runtimes
+async def test_names_bind_whatever_the_tensor_order(load):
+    g = tflite.Builder().graph()
+    b, a = g.input("serving_b:0", (1,)), g.input("serving_a:0", (1,))
+    total, difference = g.op("ADD", [a, b], (1,)), g.op("SUB", [a, b], (1,))
+    g.sign("main", {"a": a, "b": b}, {"difference": difference, "total": total})
+    model = await load(g.finish(total, difference).build())
+    assert dict(await model.run({"b": [1], "a": [5]})) == {"difference": 4, "total": 6}
+    with pytest.raises(InputError, match=r"unknown input 'c'.*\['a', 'b'\]"):
+        await model.run({"a": [1], "c": [1]})
+
+
+@tflite_runtimes
+async def test_nameless_tensors(load):
+    g = tflite.Builder().graph()
+    a, b = g.input("", (None,)), g.input("", (None, 1))
+    outputs = g.op("NEG", [a], (None,), name=""), g.op("ABS", [b], (None, 1), name="")
+    model = await load(g.finish(*outputs).build())
+    result = await model.run({"input_0": [1, 2, 3], "input_1": [[-4], [-5]]})
+    assert {name: array.tolist() for name, array in result.items()} == {
+        "output_0": [-1, -2, -3],
+        "output_1": [[4], [5]],
+    }
+
+
+@tflite_runtimes
+async def test_several_signatures(load):
+    builder = tflite.Builder()
+    for key, op in ("negate", "NEG"), ("square", "SQUARE"):
+        g = builder.graph()
+        x = g.input("x", (None,))
+        y = g.op(op, [x], (None,))
+        g.sign(key, {"x": x}, {"y": y})
+        g.finish(y)
+    model = await load(builder.build())
+    assert list(model.signatures) == ["negate", "square"]
+    assert (await model.run([3, 4], signature="negate")).array.tolist() == [-3, -4]
+    assert (await model.run([3], signature=1)).array.tolist() == [9]
+    for signature in (None, "cube", 2):
+        with pytest.raises(InputError, match=r"\['negate', 'square'\]"):
+            await model.run([3], signature=signature)
+
+
+@tflite_runtimes
+async def test_weights_stored_after_the_flatbuffer(load):
+    weights, x = random_weights(16, 32, 8), random_rows(2, 16)
+    model = await load(tflite.dense(weights, weights_outside=True))
+    assert_same(await model.run(x), stock.run(tflite.dense(weights), {"x": x}))
+
+
+@only("tflite")
+async def test_lstm_goes_to_the_interpreter_and_forgets_between_runs(engine, runtime):
+    model = await engine.load(tflite.lstm())
+    assert model.runtime == runtime
+    x = random_rows(1, 3, 4)
+    for _ in range(3):
+        assert_same(await model.run(x), stock.run(tflite.lstm(), {"x": x}))
+
+
+@tflite_runtimes
+async def test_resource_variables_are_forgotten_between_runs(load):
+    model = await load(tflite.running_total())
+    assert [(await model.run([2])).array[0] for _ in range(3)] == [2, 2, 2]
+
+
+async def test_a_failure_carries_the_runtimes_words_and_spares_the_next_run(load, models):
+    table = random_rows(5, 2)
+    model = await load(models.lookup(table))
+    for _ in range(3):
+        with pytest.raises(InferenceError, match=r"out of (data )?bounds"):
+            await model.run([[0, 5]])
+        assert_same(await model.run([[4, 0]]), {"y": table[[[4, 0]], :]})
+    assert (model.statistics().failed, model.statistics().completed) == (3, 3)
+
+
+async def test_a_failed_resize_spares_the_next_run(load, models):
+    model = await load(models.subtract((None,)))
+    for _ in range(2):
+        with pytest.raises(InferenceError):
+            await model.run({"a": [1, 2], "b": [1, 2, 3]})
+        assert (await model.run({"a": [5, 7], "b": [1, 2]})).array.tolist() == [4, 5]
+
+
+@only("litert")
+async def test_messages_number_ops_as_the_file_does(load):
+    g = tflite.Builder().graph()
+    x = g.input("x", (None, 64))
+    for _ in range(5):
+        x = g.op("TANH", [x], (None, 64))
+    y = g.op("GATHER", [x, g.input("row", (1,), "int32")], (1, 64), name="y")
+    model = await load(g.finish(y).build())
+    with pytest.raises(InferenceError, match=r"Node number 5 \(GATHER\)"):
+        await model.run({"x": np.zeros((1, 64)), "row": [9]})
+
+
+@only("onnxruntime")
+async def test_inputs_of_any_rank_and_outputs_that_are_sequences(load, models):
+    anything = await load(models.identity(None))
+    assert anything.inputs["x"].shape is None
+    assert (await anything.run([[1, 2]])).array.tolist() == [[1, 2]]
+
+    parts = models.helper.make_tensor_sequence_value_info("y", 1, None)
+    nodes = [models.node("SplitToSequence", ["x"], ["y"])]
+    split = await load(models.build(nodes, [models.value("x", (2,))], [parts]))
+    assert [part.tolist() for part in (await split.run([1, 2])).array] == [[1], [2]]
+
+
+async def test_a_result_is_a_mapping(load, models):
+    result = await (await load(models.accumulate(1))).run({"x": [[1]], "state": [[2]]})
+    assert isinstance(result, asyncedge.Result)
+    assert dict(result) == {"y": 9, "next_state": 3}
+    assert "z" not in result
+    with pytest.raises(InputError, match="next_state"):
+        _ = result.array

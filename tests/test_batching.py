@@ -1,0 +1,175 @@
+"""Each caller gets what it would have got alone."""
+
+import random
+
+import numpy as np
+import pytest
+
+from asyncedge import (
+    Batching,
+    InferenceError,
+    InputError,
+    LoadError,
+    RequestCancelled,
+    TensorBuffer,
+)
+
+from . import stock
+from .fakes import tag
+from .helpers import assert_same, both_loops, eventually, only, tflite_runtimes
+from .models import random_rows, random_weights, tflite
+
+
+@pytest.fixture
+def together(load_fake, one_core):
+    """Submit requests while the only core is taken, so that they all wait together."""
+
+    async def together(model, inputs, **options):
+        blocker, fake = await load_fake(one_core)
+        await fake.hold(blocker, 0)
+        requests = [model.submit(x, **options) for x in inputs]
+        fake.release()
+        return requests
+
+    return together
+
+
+@pytest.fixture
+def check(load, one_core, together):
+    async def check(content, batching, inputs, runs):
+        model = await load(content, one_core, batching=batching)
+        for x, request in zip(inputs, await together(model, inputs), strict=True):
+            assert_same(await request.result(), stock.run(content, x), 1e-5)
+        assert model.statistics().runs == runs
+
+    return check
+
+
+async def test_waiting_requests_merge(check, models):
+    inputs = [{"x": random_rows(rows, 16, seed=n)} for n, rows in enumerate([1, 2, 1, 4, 20, 3, 5])]
+    await check(models.dense(random_weights(16, 8)), 8, inputs, runs=3)
+
+
+@tflite_runtimes
+async def test_a_model_exported_with_a_batch_of_one(check):
+    inputs = [{"x": random_rows(1, 16, seed=n)} for n in range(9)]
+    await check(tflite.dense(random_weights(16, 8), batch=1), 8, inputs, runs=2)
+
+
+@pytest.mark.parametrize(("pad", "runs"), [({"ids": 0}, 1), ({}, 3)])
+async def test_lengths_are_padded_and_trimmed_or_kept_apart(check, models, pad, runs):
+    inputs = [{"ids": np.arange(n, n + length)[None]} for n, length in enumerate([3, 5, 3, 1, 5])]
+    await check(models.lookup(random_rows(20, 2)), Batching(8, pad=pad), inputs, runs)
+
+
+async def test_another_batch_axis(check, models):
+    inputs = [{"x": random_rows(3, 1 + n % 2, seed=n)} for n in range(4)]
+    await check(models.centre((3, None), 0), Batching(8, axes={"x": 1, "y": 1}), inputs, runs=1)
+
+
+async def test_only_requests_that_agree_on_a_shared_input_merge(check, models):
+    inputs = [{"a": random_rows(1, 2, seed=n), "b": np.float32([[n % 2, 5]])} for n in range(6)]
+    batching = Batching(8, axes={"b": None}, example=inputs[0])
+    await check(models.subtract((None, 2)), batching, inputs, runs=2)
+
+
+async def test_buffers_in_a_batch(load, models, one_core, together):
+    model = await load(models.identity((None, 1)), one_core, batching=8)
+    out = TensorBuffer.allocate((1, 1), "float32")
+    requests = await together(model, [tag(1), TensorBuffer.allocate((1, 1), "float32")])
+    await model.run(tag(3), out={"y": out})
+    assert [(await request.result()).array for request in requests] == [1, 0]
+    assert (await model.run(out)).array == 3
+
+
+async def test_one_bad_request_in_a_batch_fails_alone(load, models, one_core, together):
+    table = random_rows(8, 2)
+    model = await load(models.lookup(table), one_core, batching=8)
+    requests = await together(model, [[[99 if n == 5 else n]] for n in range(8)])
+    with pytest.raises(InferenceError, match="bounds"):
+        await requests.pop(5).result()
+    for n, request in zip([0, 1, 2, 3, 4, 6, 7], requests, strict=True):
+        assert_same(await request.result(), {"y": table[[[n]], :]})
+
+
+async def test_a_batch_stops_only_when_all_its_callers_have_gone(load_fake, one_core, together):
+    model, fake = await load_fake(one_core, batching=8)
+    fake.held.update([1, 3])
+    leaver, stayer = await together(model, [tag(1), tag(2)])
+    await eventually(lambda: fake.batches == [[1, 2]])
+    leaver.cancel()
+    fake.release(1)
+    assert (await stayer.result()).array == 2
+    requests = await together(model, [tag(3), tag(4)])
+    await eventually(lambda: fake.active)
+    for request in requests:
+        request.cancel()
+    await eventually(lambda: fake.stopped == [3, 4])
+
+
+@both_loops
+async def test_half_of_a_thousand_requests_are_cancelled(load, models, engine):
+    model = await load(models.dense([np.eye(256, dtype=np.float32)] * 30), batching=16)
+    chance = random.Random(0)
+    requests = [model.submit(np.full((1, 256), n, np.float32)) for n in range(1000)]
+    doomed = set(chance.sample(range(1000), 500))
+    for n, request in enumerate(requests):
+        for ahead in doomed.intersection([n, n + chance.randrange(40)]):
+            requests[ahead].cancel()
+        try:
+            assert ((await request.result()).array == n).all()
+        except RequestCancelled:
+            assert n in doomed
+    s = engine.statistics()
+    assert (s.completed + s.cancelled, s.queued, s.running) == (1000, 0, 0)
+    assert s.runs < s.completed
+
+
+@pytest.mark.parametrize(
+    ("build", "batching", "words"),
+    [
+        (lambda m: m.centre((None, 4), 0), 8, "depends on other rows"),
+        (lambda m: m.reshape((None, 4), (1, 2, 2)), 8, "RESHAPE"),
+        (lambda m: m.reshape((None, 4), (1, -1, 2)), 8, r"shape \(1, 8, 2\).*rows do not stay"),
+        (lambda m: m.centre((None, None), 1), Batching(2, pad={"x": 0}), "padding"),
+        (lambda m: m.reshape((None, None, 2), (-1, 1)), Batching(8, pad={"x": 0}), "neither"),
+        (lambda m: m.identity((3, 4)), 8, "fixed at 3"),
+        (lambda m: m.identity(()), 8, "axes={'x': None}"),
+        (lambda m: m.identity((None, 4)), Batching(8, pad={"x": 0}), "other dynamic axis"),
+        (lambda m: m.identity((None, 4)), Batching(8, axes={"z": 1}), r"names \['z'\]"),
+        (lambda m: m.identity((None, 4)), Batching(8, example=[1.0]), "example.*shape"),
+    ],
+)
+async def test_a_false_declaration_is_refused(load, models, build, batching, words):
+    with pytest.raises(LoadError, match=f"cannot be batched.*{words}"):
+        await load(build(models), batching=batching)
+
+
+@only("onnxruntime")
+async def test_a_dynamically_quantized_model_is_refused(load, models):
+    with pytest.raises(LoadError, match="DynamicQuantizeLinear"):
+        await load(models.dynamically_quantized(), batching=8)
+
+
+@tflite_runtimes
+async def test_hidden_state_is_refused(load):
+    with pytest.raises(LoadError, match="hidden state"):
+        await load(tflite.running_total(), batching=8)
+
+
+@only("onnxruntime")
+async def test_a_model_that_rejects_made_up_inputs_needs_an_example(load, models):
+    content = models.reshape((None, None), (0, 7))
+    with pytest.raises(LoadError, match="example="):
+        await load(content, batching=8)
+    await load(content, batching=Batching(8, example=np.ones((1, 7))))
+
+
+async def test_tolerance(load, models):
+    await load(models.centre((None, None), 1), batching=Batching(8, pad={"x": 0}, tolerance=100))
+
+
+@pytest.mark.parametrize("size", [0, True, "8"])
+def test_the_size_is_checked(size):
+    with pytest.raises(InputError, match="batching takes"):
+        Batching(size)

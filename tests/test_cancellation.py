@@ -1,0 +1,215 @@
+"""Cancelling stops the work. The native runs here would go on for minutes or for ever."""
+
+import asyncio
+import gc
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+import anyio
+import numpy as np
+import pytest
+import trio.testing
+
+from asyncedge import DeadlineExceeded, RequestCancelled
+
+from .fakes import FakeProgram, tag
+from .helpers import FOR_EVER, ROOT, both_loops, eventually, only, stoppable_runtimes
+
+
+async def mid_run(model):
+    await eventually(lambda: model.statistics().running)
+    start = time.process_time()
+    await eventually(lambda: time.process_time() > start + 0.05)
+
+
+async def assert_the_core_is_free(model):
+    with anyio.fail_after(20):
+        assert (await model.run(5)).array == 5
+    assert model.statistics().cancelled + model.statistics().expired == 1
+
+
+@stoppable_runtimes
+@both_loops
+async def test_a_cancel_scope(load, models, one_core):
+    model = await load(models.count_to(), one_core)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(model.run, FOR_EVER)
+        await mid_run(model)
+        tasks.cancel_scope.cancel()
+    await assert_the_core_is_free(model)
+
+
+@stoppable_runtimes
+def test_asyncio_task_cancel(load, models, one_core):
+    async def main():
+        model = await load(models.count_to(), one_core)
+        task = asyncio.create_task(model.run(FOR_EVER))
+        await mid_run(model)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await assert_the_core_is_free(model)
+
+    asyncio.run(main())
+
+
+@stoppable_runtimes
+@both_loops
+async def test_cancel_from_another_thread(load, models, one_core):
+    model = await load(models.count_to(), one_core)
+    request = model.submit(FOR_EVER)
+    await mid_run(model)
+    threading.Thread(target=request.cancel).start()
+    with pytest.raises(RequestCancelled):
+        await request.result()
+    await assert_the_core_is_free(model)
+
+
+@stoppable_runtimes
+@both_loops
+async def test_a_timeout(load, models, one_core):
+    model = await load(models.count_to(), one_core)
+    with pytest.raises(DeadlineExceeded):
+        await model.run(FOR_EVER, timeout=0.05)
+    await assert_the_core_is_free(model)
+
+
+@only("litert")
+@pytest.mark.parametrize("batch", [None, 32768])
+async def test_xnnpack_is_interrupted_between_barriers(load, models, one_core, batch):
+    model = await load(models.dense([np.eye(256, dtype=np.float32)] * 4000, batch), one_core)
+    request = model.submit(np.ones((32768, 256), np.float32))
+    await mid_run(model)
+    request.cancel()
+    await (await load(models.identity(()), one_core)).run(1, timeout=20)
+
+
+CTRL_C = """
+import asyncio, sys, threading, time, trio, asyncedge
+from tests.models import models_for
+
+async def main():
+    async with asyncedge.open_engine() as engine:
+        model = await engine.load(models_for(sys.argv[1]).count_to())
+        def announce():
+            while not model.statistics().running:
+                time.sleep(0.01)
+            print("running", flush=True)
+        threading.Thread(target=announce).start()
+        return model.submit(2**62).wait() if sys.argv[2] == "thread" else await model.run(2**62)
+try:
+    asyncio.run(main()) if sys.argv[2] == "asyncio" else trio.run(main)
+except KeyboardInterrupt:
+    print([thread.name for thread in threading.enumerate() if "asyncedge" in thread.name])
+"""
+
+
+@stoppable_runtimes
+@pytest.mark.parametrize("host", ["trio", "asyncio", "thread"])
+def test_ctrl_c(runtime, host):
+    with subprocess.Popen(
+        [sys.executable, "-c", CTRL_C, runtime, host],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
+        assert child.stdout.readline() == b"running\n"
+        child.send_signal(signal.SIGINT)
+        assert child.stdout.read() == b"[]\n"
+
+
+@both_loops
+async def test_a_waiting_request_never_runs(load_fake, one_core):
+    model, fake = await load_fake(one_core)
+    await fake.hold(model, 1)
+    model.submit(tag(2)).cancel()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(model.run, tag(3))
+        await eventually(lambda: model.statistics().queued)
+        tasks.cancel_scope.cancel()
+    fake.release()
+    await model.run(tag(4))
+    assert fake.started == [1, 4]
+
+
+@both_loops
+async def test_a_caller_that_is_already_cancelled_starts_nothing(load, models):
+    model = await load(models.identity(()))
+    for runs in range(10):  # Both before and after the model is known to be brief.
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await model.run(1)
+        assert scope.cancelled_caught
+        assert model.statistics().runs == runs
+        await model.run(1)
+
+
+async def test_run_is_always_a_checkpoint(load, models):
+    model = await load(models.identity(()))
+    for _ in range(10):
+        with trio.testing.assert_checkpoints():
+            await model.run(1)
+    request = model.submit(1)
+    for _ in range(2):
+        with trio.testing.assert_checkpoints():
+            await request.result()
+
+
+@both_loops
+async def test_cancelling_the_wait_leaves_the_request_running(load_fake, engine):
+    model, fake = await load_fake(engine)
+    request = await fake.hold(model, 1)
+    with anyio.move_on_after(0.001):
+        await request.result()
+    with pytest.raises(TimeoutError):
+        request.wait(0.001)
+    fake.release()
+    assert (await request.result()).array == request.wait().array == 1
+    request.cancel()
+    assert model.statistics().completed == 1
+
+
+@both_loops
+async def test_memory_lives_until_native_code_is_done_and_no_longer(load_fake, engine):
+    model, fake = await load_fake(engine, FakeProgram(stoppable=False))
+    fake.held.add(1)
+    gc.disable()
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(model.run, tag(1))
+            await eventually(lambda: fake.started)
+            in_use = weakref.ref(next(iter(model._actor.calls)).inputs[0])
+            tasks.cancel_scope.cancel()
+        gc.collect()
+        assert fake.active == 1
+        assert in_use() == 1
+        fake.release()
+        await eventually(lambda: in_use() is None)
+    finally:
+        gc.enable()
+
+
+@only("tflite")
+async def test_the_interpreters_caller_returns_while_it_runs_on(load, models, one_core):
+    model = await load(models.count_to(), one_core)
+    request = model.submit(10_000_000)
+    await eventually(lambda: model.statistics().running)
+    request.cancel()
+    with pytest.raises(RequestCancelled):
+        await request.result()
+    assert model.statistics().runs == 0
+    await assert_the_core_is_free(model)
+
+
+@stoppable_runtimes
+async def test_a_late_cancel_never_hits_the_next_request(load, models, one_core):
+    model = await load(models.count_to(), one_core)
+    for n in range(300):
+        doomed, survivor = model.submit(n), model.submit(n + 1)
+        await trio.sleep(n % 5 * 2e-5)
+        doomed.cancel()
+        assert (await survivor.result()).array == n + 1

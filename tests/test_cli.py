@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from asyncedge._cli import main
+
+from .helpers import only
+from .models import tflite
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def cli(content, command, *arguments, status=0):
+        (tmp_path / "model").write_bytes(content)
+        assert main([command, "model", *arguments]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in arguments else out
+
+    return cli
+
+
+def test_inspect(cli, models, runtime):
+    content = models.centre((None, 4), 0)
+    report = cli(content, "inspect", "--json", "--runtime", runtime)
+    assert report["runtime"] == runtime
+    assert report["signatures"]["default"]["inputs"] == [
+        {"name": "x", "dtype": "float32", "shape": [None, 4], "quantization": None}
+    ]
+    assert "depends on other rows" in report["batching"]["reason"]
+    assert "? x 4" in cli(content, "inspect")
+    assert "Can be batched" in cli(models.identity((None, 4)), "inspect")
+
+
+def test_inspect_shows_quantization_and_keeps_names_as_text(cli):
+    g = tflite.Builder().graph()
+    x = g.input("[bold]\x1b[2J:smile:", (1,), "int8", (0.5, -10))
+    shown = cli(g.finish(x).build(), "inspect")
+    assert "scale 0.5, zero point -10" in shown
+    assert r"[bold]\x1b[2J:smile:" in shown
+
+
+@pytest.mark.parametrize("files", [["a.npy", "b.npy"], ["b=b.npy", "a.npy"], ["both.npz"]])
+def test_run_takes_arrays_and_saves_outputs(cli, models, files):
+    np.save("a.npy", [5.0, 7.0]), np.save("b.npy", [1.0, 2.0])
+    np.savez("both.npz", b=[1.0, 2.0], a=[5.0, 7.0])
+    report = cli(models.subtract((2,)), "run", *files, "--json", "--output", "out.npz")
+    assert report["runs"][0]["outputs"]["y"]["mean"] == 4.5
+    with np.load("out.npz") as saved:
+        assert saved["y"].tolist() == [4, 5]
+
+
+@only("onnxruntime")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "first"),
+    [
+        ((1, 2, 2, 3), "uint8", [], [255, 0, 0, 255, 0, 0]),
+        ((1, 2, 2, 3), "int8", [], [127, -128, -128, 127, -128, -128]),
+        ((None, 3, 2, 2), "float32", ["--pixel-range", "-1", "1"], [1, 1, 1, 1, -1, -1]),
+        ((1, 2, 2), "uint8", [], [76] * 4),
+    ],
+)
+def test_run_fits_an_image_to_the_input(cli, models, shape, dtype, options, first):
+    for mode in ("RGB", "RGBA", "P"):
+        Image.new("RGB", (9, 5), "red").convert(mode).save("red.png")
+        report = cli(models.identity(shape, dtype), "run", "red.png", "--json", *options)
+        assert report["runs"][0]["outputs"]["y"]["first"] == first
+
+
+@pytest.mark.parametrize(
+    "text", ["ant\nbee\ncafé", "\ufeffant\r\nbee\r\ncafé\r\n\r\n", "0 ant\n1 bee\n2  café\n"]
+)
+def test_run_names_the_best_scores(cli, tmp_path, text):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    np.save("x.npy", np.uint8([[64, 0, 128]]))
+    content = tflite.identity((1, 3), "uint8", (1 / 256, 0))
+    report = cli(content, "run", "x.npy", "--labels", "labels.txt", "--top", "2", "--json")
+    best = [(top["label"], top["score"]) for top in report["runs"][0]["labels"]]
+    assert best == [("café", 0.5), ("ant", 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.npy"], "No such file"),
+        (["labels.txt"], "not a .npy, .npz or image"),
+        (["floats.npy"], "--float-io"),
+        (["z=floats.npy"], "['x']"),
+        (["photo.png"], "not an image's"),
+        (["floats.npy", "--signature", "other"], "['serving_default']"),
+        (["floats.npy", "--float-io", "--labels", "labels.txt"], "has 1 labels"),
+        (["floats.npy", "--float-io", "--output", "absent/out.npz"], "No such file"),
+    ],
+)
+def test_mistakes_get_one_line(cli, tmp_path, arguments, words):
+    np.save("floats.npy", [1.0, 2.0])
+    Image.new("L", (2, 2)).save("photo.png")
+    (tmp_path / "labels.txt").write_text("only")
+    message = cli(tflite.identity((2,), "int8", (1.0, 0)), "run", *arguments, status=1)
+    assert words in message
+    assert message.count("\n") == 1

@@ -9,7 +9,7 @@ from typing import Any, Self
 from trio.lowlevel import enable_ki_protection
 
 from ._errors import AsyncEdgeError, InputError
-from ._loop import checkpoint, current_task, seconds_until_cancelled, task_waiter
+from ._loop import checkpoint, current_task, task_waiter
 from ._monitor import monitor
 from ._request import Request
 from ._scheduling.terms import checked_priority, checked_timeout, current_terms
@@ -96,13 +96,20 @@ class Model:
             wait: Whether to wait for room in a full queue, or raise `Overloaded`.
         """
         call = self._call(inputs, signature, priority, timeout, out)
-        dispatcher = call.actor.dispatcher
-        if call.workload.brief and call.is_plain():
-            await checkpoint()
-            with monitor:
-                result = dispatcher.run_here(call)
-            if result is not None:
-                return result
+        if call.workload.brief and not (call.reads or out):
+            shortcut = call.actor.shortcut
+            if call.pool is not None:
+                shortcut.offer(call)
+            try:
+                await checkpoint()
+            except BaseException:
+                shortcut.withdraw(call)
+                raise
+            if call.outcome is None:
+                with monitor:
+                    shortcut.run(call)
+            if call.outcome is not None:
+                return call.unwrap()
         return await make(call, wait)
 
     @enable_ki_protection
@@ -182,7 +189,8 @@ class Model:
 
 async def make(call: Call, wait: bool) -> Result:
     """Submit a request on behalf of this task, and cancel it if the task is cancelled."""
-    patience = seconds_until_cancelled()
+    waiter = task_waiter()
+    patience = waiter.seconds_until_cancelled()
     if patience != math.inf:
         if patience <= 0:
             await checkpoint()
@@ -190,7 +198,6 @@ async def make(call: Call, wait: bool) -> Result:
     if call.reads or call.out:
         call.refuse_if_locked_by(current_task())
     dispatcher = call.actor.dispatcher
-    waiter = task_waiter()
     call.waiters.append(waiter)
     try:
         with monitor:

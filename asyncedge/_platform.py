@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import platform
+import struct
 import sys
 import threading
 import time
@@ -70,6 +71,35 @@ def lower_thread(native_id: int) -> None:
     """Make a thread give way to all others. An unprivileged process cannot undo this."""
     with contextlib.suppress(OSError):  # A sandbox may forbid it; the thread then takes its share.
         os.setpriority(os.PRIO_PROCESS, native_id, 19)
+        _set_time_slice(native_id, 0.1)
+
+
+def quicken_this_thread() -> None:
+    """Have it scheduled sooner when it wakes. Its share of the processor stays the same."""
+    if _LINUX:
+        _set_time_slice(0, 0.0001)
+
+
+def _set_time_slice(native_id: int, seconds: float) -> None:
+    """Since Linux 6.12 the thread with the shorter slice goes first. Older kernels ignore this."""
+    sched_setattr = {"x86_64": 314, "aarch64": 274, "riscv64": 274}.get(platform.machine())
+    is_ordinary = os.sched_getscheduler(native_id) == os.SCHED_OTHER
+    if sched_setattr and is_ordinary and sys.maxsize > 2**32:
+        nice = os.getpriority(os.PRIO_PROCESS, native_id)
+        # Its size, policy, flags, nice value, real-time priority, slice, deadline and period.
+        fields = (48, os.SCHED_OTHER, 0, nice, 0, round(seconds * 1e9), 0, 0)
+        libc().syscall(sched_setattr, native_id, struct.pack("IIQiIQQQ", *fields), 0)
+
+
+def current_core() -> int:
+    return int(libc().sched_getcpu())
+
+
+def keep_off_cores(native_id: int, cores: set[int]) -> None:
+    """Let a thread use all of this thread's cores but these, unless that would leave it none."""
+    allowed = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(native_id, allowed - cores or allowed)
 
 
 def thread_cpu_seconds(thread: threading.Thread) -> float:

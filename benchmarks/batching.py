@@ -21,7 +21,10 @@ def _race(title, subject, rivals, seconds, **extra):
 def tiny(runtime):
     subject = subjects.tiny(runtime)
     race = _race(
-        f"{subject.duration} model on {runtime}", subject, peers.batching(threads=[1]), 0.3
+        f"{subject.duration} model on {runtime}",
+        subject,
+        peers.batching(threads=[1], on_loop=(False, True)),
+        0.3,
     )
     return race.check("T2", "throughput over batched's", RATE, ">=", 3, race.of("batched", RATE))
 

@@ -69,7 +69,7 @@ def stopping(runtime):
 
 
 async def _give_up(infer, subject, seconds, can_stop):
-    """Each of `CORES` clients gives up on four runs a tenth of the way in, then sees one through."""
+    """A client for each core gives up on four runs a tenth of the way in, and sees one through."""
     completed = 0
 
     async def warm_up():

@@ -7,6 +7,7 @@ from inputs to a mapping or array with the model's first output.
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -115,30 +116,19 @@ async def openvino_queue(subject, hint):
 
 
 @contextlib.asynccontextmanager
-async def batched_library(subject, size, window_ms, threads):
+async def batched_library(subject, size, window_ms, threads, on_loop):
     import batched
 
     run = subject.raw(threads)
-    # Given a length, it sorts each window's rows by it, which saves most of the padding.
-    by_length = {"batch_item_cls": _item_with_length(subject)} if subject.pad else {}
 
-    @batched.aio.dynamically(batch_size=size, timeout_ms=window_ms, **by_length)
-    def infer(rows):
+    def in_a_thread(rows):
         return subject.unstack(run(subject.stack(rows)), rows)
 
-    yield infer
+    async def on_the_loop(rows):
+        return in_a_thread(rows)
 
-
-def _item_with_length(subject):
-    from batched.aio.batch_generator import AsyncBatchItem
-
-    name = next(iter(subject.pad))
-
-    class Item(AsyncBatchItem):
-        def __len__(self):
-            return self.content[name].shape[1]
-
-    return Item
+    function = on_the_loop if on_loop else in_a_thread
+    yield batched.aio.dynamically(function, batch_size=size, timeout_ms=window_ms)
 
 
 def _variants(loop, serve, names, choices):
@@ -162,11 +152,11 @@ def unbatched(pools=POOLS):
     }
 
 
-def batching(sizes=(32, 64), windows=(0.05, 1), threads=(1, CORES)):
-    choices = dict.fromkeys((s, w, t) for s in sizes for w in windows for t in threads)
-    return {
-        "batched": _variants("asyncio", batched_library, ("size", "window_ms", "threads"), choices)
-    }
+def batching(sizes=(32, 64), windows=(0, 1), threads=(1, CORES), on_loop=(False,)):
+    """Only a batch of microseconds may be run `on_loop`: a longer one stalls every other task."""
+    choices = dict.fromkeys(itertools.product(sizes, windows, threads, on_loop))
+    names = ("size", "window_ms", "threads", "on_loop")
+    return {"batched": _variants("asyncio", batched_library, names, choices)}
 
 
 def measuring(workload, subject, servers):

@@ -1,11 +1,13 @@
+import functools
 import os
 from pathlib import Path
 
 import hypothesis
+import platformdirs
 import pytest
 
 import asyncedge
-from asyncedge._workers import loading
+from asyncedge._workers import loading, yielding
 
 from .fakes import FakeProgram
 from .helpers import engine_threads
@@ -21,6 +23,7 @@ RUNTIMES = ["litert", "tflite", "onnxruntime"]
 
 def pytest_addoption(parser):
     parser.addoption("--only-runtime", choices=RUNTIMES, help="run only that back end's tests")
+    parser.addoption("--no-skips", action="store_true", help="fail any test that is skipped")
 
 
 def pytest_generate_tests(metafunc):
@@ -52,6 +55,7 @@ def corpus():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", str(platformdirs.user_cache_path("huggingface")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -100,6 +104,7 @@ def load(engine, runtime):
 @pytest.fixture
 def load_fake(monkeypatch, make_engine):
     programs = []
+    monkeypatch.setattr(yielding, "_STARVING_SHARE", 0)  # A held run gets no time either.
 
     async def load(engine, program=None, **options):
         program = program or FakeProgram()
@@ -113,3 +118,19 @@ def load_fake(monkeypatch, make_engine):
     yield load
     for program in programs:
         program.release()
+
+
+@pytest.fixture(scope="session")
+def minilm(corpus):
+    """Finds a file of MiniLM's. It is downloaded only when the other real models are in use."""
+    from huggingface_hub import hf_hub_download
+
+    return functools.partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report

@@ -1,7 +1,9 @@
 """Each caller gets what it would have got alone."""
 
+import contextlib
 import random
 
+import anyio
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from asyncedge import (
     RequestCancelled,
     TensorBuffer,
 )
+from asyncedge._scheduling import estimates
 
 from . import stock
 from .fakes import tag
@@ -71,6 +74,25 @@ async def test_only_requests_that_agree_on_a_shared_input_merge(check, models):
     inputs = [{"a": random_rows(1, 2, seed=n), "b": np.float32([[n % 2, 5]])} for n in range(6)]
     batching = Batching(8, axes={"b": None}, example=inputs[0])
     await check(models.subtract((None, 2)), batching, inputs, runs=2)
+
+
+@both_loops
+async def test_callers_of_a_brief_model_batch_among_themselves(load, models, monkeypatch):
+    monkeypatch.setattr(estimates, "BRIEF", 60)
+    table = random_rows(8, 2)
+    model = await load(models.lookup(table), batching=8)
+    await model.run([[0]])
+
+    async def call(n):
+        with pytest.raises(InferenceError) if n == 8 else contextlib.nullcontext():
+            assert_same(await model.run([[n]]), {"y": table[[[n]], :]})
+
+    for numbers in (range(8), range(9)[::-1]):
+        async with anyio.create_task_group() as tasks:
+            for n in numbers:
+                tasks.start_soon(call, n)
+        assert model.statistics().runs == 2 or len(numbers) == 9
+    assert (model.statistics().completed, model.statistics().failed) == (17, 1)
 
 
 async def test_buffers_in_a_batch(load, models, one_core, together):

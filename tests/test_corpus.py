@@ -11,7 +11,7 @@ from PIL import Image
 from asyncedge import Batching, LoadError
 
 from . import stock
-from .helpers import assert_same
+from .helpers import assert_same, python
 
 pytestmark = pytest.mark.corpus
 
@@ -99,3 +99,34 @@ async def test_which_models_batch(engine, corpus):
     axes = {"state": 1, "stateN": 1, "sr": None}
     batching = Batching(8, axes=axes, example=SPECIAL_INPUTS["silero_vad.onnx"])
     await engine.load(corpus / "models/silero_vad.onnx", batching=batching)
+
+
+def tokens(length, seed):
+    ids = np.random.default_rng(seed).integers(1000, 30000, (1, length))
+    return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+
+
+async def test_minilm_batches_with_the_right_padding_only(engine, minilm):
+    path = Path(minilm("onnx/model.onnx"))
+    pad = dict.fromkeys(tokens(1, 0), 0)
+    model = await engine.load(path, batching=Batching(16, pad=pad))
+    inputs = [tokens(3 + n % 20, n) for n in range(60)]
+    requests = [model.submit(x) for x in inputs]
+    alone = stock.session(path.read_bytes())
+    for x, request in zip(inputs, requests, strict=True):
+        np.testing.assert_allclose((await request.result()).array, alone.run(None, x)[0], atol=1e-4)
+    assert model.statistics().runs < 60
+
+    with pytest.raises(LoadError, match="padding"):
+        await engine.load(path, batching=Batching(16, pad=pad | {"attention_mask": 1}))
+    with pytest.raises(LoadError, match="dynamically quantized"):
+        await engine.load(minilm("onnx/model_quantized.onnx"), batching=Batching(16, pad=pad))
+
+
+@pytest.mark.usefixtures("minilm")
+def test_the_demo():
+    code = "import runpy; runpy.run_path('examples/semantic_search.py', run_name='__main__')"
+    done = python(code, "what happens when the queue is full?")
+    assert done.returncode == 0, done.stderr
+    assert "Cancelled a superseded query" in done.stdout
+    assert ".md: " in done.stdout.partition("With everything indexed")[2]

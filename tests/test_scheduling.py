@@ -14,10 +14,15 @@ import pytest
 
 from asyncedge import DeadlineExceeded, Overloaded, Priority, _platform, scheduling
 from asyncedge._backends.tflite import ports
+from asyncedge._workers import yielding
 
 from .fakes import FakeInstance, tag
 from .helpers import FOR_EVER, both_loops, eventually, only, python, stoppable_runtimes
 from .models import random_kernels, random_rows
+
+
+def is_lowered(thread):
+    return os.getpriority(os.PRIO_PROCESS, thread) == 19
 
 
 async def finish(fake, requests):
@@ -156,38 +161,47 @@ async def test_a_preempted_run_goes_on_to_its_result(load_fake, one_core):
 
 
 async def test_only_work_that_may_be_preempted_runs_at_low_priority(load_fake, engine, monkeypatch):
-    niceness, run = [], FakeInstance.run
-    monkeypatch.setattr(FakeInstance, "run", lambda *a: niceness.append(os.nice(0)) or run(*a))
+    lowered, run = [], FakeInstance.run
+    monkeypatch.setattr(FakeInstance, "run", lambda *a: lowered.append(is_lowered(0)) or run(*a))
     model, _ = await load_fake(engine)
     for priority in (Priority.NORMAL, Priority.BACKGROUND, Priority.URGENT, Priority.NORMAL):
         await model.run(tag(1), priority=priority)
-    assert niceness == [os.nice(0), 19, os.nice(0), 19]
+    assert lowered == [False, True, False, True]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a second core")
+async def test_background_threads_leave_an_urgent_runs_core_meanwhile(load_fake, one_core):
+    model, fake = await load_fake(one_core)
+    await fake.hold(model, 1, priority=Priority.BACKGROUND)
+    (twin,) = yielding.cores.busy
+    urgent = await fake.hold(model, 2)
+    assert len(os.sched_getaffinity(0) - os.sched_getaffinity(twin)) == 1
+    fake.release(2)
+    await urgent.result()
+    assert os.sched_getaffinity(twin) == os.sched_getaffinity(0)
 
 
 @stoppable_runtimes
 async def test_a_background_runs_pool_threads_give_way_too(load, models):
-    def lowered():
-        tasks = os.listdir("/proc/self/task")
-        return sum(os.getpriority(os.PRIO_PROCESS, int(task)) == 19 for task in tasks)
-
     content = models.convolutions(random_kernels(64, 64, 64, 64), side=160)
     model = await load(content, priority=Priority.BACKGROUND)
     for _ in range(4):
         await model.run(random_rows(*model.inputs["x"].shape))
     twins = [thread for thread in threading.enumerate() if thread.name == "asyncedge-yielding"]
-    assert lowered() > len(twins) > 0
+    assert sum(is_lowered(int(task)) for task in os.listdir("/proc/self/task")) > len(twins) > 0
 
 
 async def test_a_starving_run_is_made_again_at_normal_priority(load_fake, engine, monkeypatch):
     # A blocked thread gets no time, just as a starved one does.
-    niceness, run = [], FakeInstance.run
-    monkeypatch.setattr(FakeInstance, "run", lambda *a: niceness.append(os.nice(0)) or run(*a))
+    lowered, run = [], FakeInstance.run
+    monkeypatch.setattr(FakeInstance, "run", lambda *a: lowered.append(is_lowered(0)) or run(*a))
     model, fake = await load_fake(engine, priority=Priority.BACKGROUND)
+    monkeypatch.setattr(yielding, "_STARVING_SHARE", 0.1)
     request = await fake.hold(model, 1)
     await eventually(lambda: fake.started == [1, 1])
     await finish(fake, [request])
     await model.run(tag(2))
-    assert niceness == [19, os.nice(0), os.nice(0)]
+    assert lowered == [True, False, False]
 
 
 @stoppable_runtimes

@@ -11,7 +11,9 @@ MARGIN = 1.25
 
 _UNKNOWN = 5e-3
 _WORTH_WIDENING = 0.4e-3
+# A first run is slow whatever the model, so it says little unless it was slower than this.
 _COLD = 20e-3
+_RUNS_BETWEEN_TRIES = 20
 _TRUSTED_SAMPLES = 3
 _WORTHWHILE_GAIN = 1.05
 
@@ -39,6 +41,11 @@ class Estimate:
         return self.samples >= _TRUSTED_SAMPLES and now - self.measured_at < STALE
 
 
+def _octave(size: int) -> int:
+    """The least `n` for which `size <= 2**n`."""
+    return (size - 1).bit_length()
+
+
 class Costs:
     """One signature's run time on one thread, by the number of elements in its inputs."""
 
@@ -47,20 +54,22 @@ class Costs:
         self.can_yield = can_yield
         self.max_rows = max_rows
         self.can_widen = True
-        # Seconds per element, by the size's bit length.
+        self.best_rate = 0.0
+        # Seconds per element, by the size's octave.
         self._rates: dict[int, Estimate] = {}
 
     def observe(self, size: int, seconds: float, now: float) -> None:
-        rate = self._rates.get(size.bit_length())
+        rate = self._rates.get(_octave(size))
         if rate is None:
-            rate = self._rates[size.bit_length()] = Estimate()
+            rate = self._rates[_octave(size)] = Estimate()
         rate.observe(seconds / size, now)
+        self.best_rate = min([rate.value for rate in self._rates.values()])
 
     def predict(self, size: int, *, at_most: bool = False) -> float:
         """With `at_most`, a run is not assumed to be quicker than the smallest seen."""
         if not self._rates:
             return _UNKNOWN
-        octave = size.bit_length()
+        octave = _octave(size)
         rate = self._rates.get(octave)
         if rate is None:
             nearest = min(self._rates, key=lambda known: abs(known - octave))
@@ -72,33 +81,25 @@ class Costs:
     def is_trusted(self, now: float) -> bool:
         return any(rate.is_trusted(now) for rate in self._rates.values())
 
-    def is_worth_widening(self, size: int) -> bool:
-        """A first run is slow whatever the model, so it counts only if it was very slow."""
-        samples = sum(rate.samples for rate in self._rates.values())
-        return self.can_widen and self.predict(size) > (_WORTH_WIDENING if samples > 1 else _COLD)
-
-    def best_rate(self) -> float:
-        return min((rate.value for rate in self._rates.values()), default=0.0)
-
     def overhead(self) -> float:
         """A run's fixed cost, in elements' worth of time. Infinite until two sizes are known."""
         if len(self._rates) < 2:
             return math.inf
         smallest = min(self._rates)
-        return (self._rates[smallest].value / self.best_rate() - 1) * 0.75 * 2.0**smallest
+        return (self._rates[smallest].value / self.best_rate - 1) * 0.75 * 2.0**smallest
 
     def saturation(self, now: float) -> float:
-        """The size beyond which a larger run is no cheaper per element, if that has been seen."""
+        """The size beyond which even much larger runs have been no cheaper per element."""
         rates = {octave: rate.value for octave, rate in self._rates.items() if rate.is_trusted(now)}
         good_enough = min(rates.values(), default=0.0) * _WORTHWHILE_GAIN
         octave = min((octave for octave in rates if rates[octave] <= good_enough), default=0)
-        return 2.0**octave - 1 if octave < max(rates, default=0) else math.inf
+        return 2.0**octave if octave + 1 < max(rates, default=0) else math.inf
 
 
 class Workload:
     """One signature with one set of input shapes."""
 
-    __slots__ = ("brief", "costs", "length", "narrow", "pool", "rows", "size", "wide")
+    __slots__ = ("brief", "costs", "extent", "length", "narrow", "pool", "rows", "size", "wide")
 
     def __init__(
         self, costs: Costs, size: int, pool: object = None, rows: int = 1, length: int = 1
@@ -110,6 +111,7 @@ class Workload:
         self.rows = rows
         self.length = length
         """Along the padded axis."""
+        self.extent = (rows, length)
         self.narrow = Estimate()
         self.wide: dict[int, Estimate] = {}
         self.brief = False
@@ -121,11 +123,27 @@ class Workload:
         """Well enough to refuse a request by. One that merges is seldom timed alone."""
         return self.narrow.is_trusted(now) or (self.pool is not None and self.costs.is_trusted(now))
 
+    def gains_from(self, width: int, now: float) -> bool:
+        """Whether several threads are likely to be quicker than one."""
+        narrow, wide = self.narrow, self.wide.get(width)
+        if narrow.samples < _TRUSTED_SAMPLES and self.expected() < _COLD:
+            return self.costs.is_trusted(now) and self.expected() > 2 * _WORTH_WIDENING
+        if min(narrow.best, wide.best * width if wide else math.inf) < _WORTH_WIDENING:
+            return False
+        if wide is None or wide.samples < 2 * _TRUSTED_SAMPLES or wide.value < self.expected():
+            return True
+        # Threads lose while another program has a core, so they get another chance now and then.
+        return now - wide.measured_at > _RUNS_BETWEEN_TRIES * wide.value
+
     def observe(self, width: int, seconds: float, now: float) -> None:
         if width > 1:
             self.wide.setdefault(width, Estimate()).observe(seconds, now)
             return
         self.narrow.observe(seconds, now)
         self.costs.observe(self.size, seconds, now)
-        # The best time, because the others include waiting for the GIL.
-        self.brief = self.costs.predictable and self.narrow.best < BRIEF
+        # One quick run is proof, since slower ones include waiting for the GIL.
+        self.brief |= self.costs.predictable and seconds < BRIEF
+
+    def observe_batch(self, size: int, seconds: float, now: float) -> None:
+        self.costs.observe(size, seconds, now)
+        self.brief |= self.costs.predictable and seconds < BRIEF

@@ -74,7 +74,7 @@ class Scheduler:
     def add(self, ticket: Ticket, now: float) -> bool:
         """Queue a ticket, unless it cannot finish by its deadline."""
         work = ticket.workload
-        ticket.cost = work.expected() if ticket.pool is None else work.size * work.costs.best_rate()
+        ticket.cost = work.expected() if ticket.pool is None else work.size * work.costs.best_rate
         ticket.crowd = len(self.waiting) + len(self.running) + len(self.preempted) + 1
         self._last_seen[ticket.priority] = now
         if ticket.due != math.inf:
@@ -83,7 +83,8 @@ class Scheduler:
             if not starts_now and self._is_hopeless(ticket, now, self._line.work_ahead(ticket)):
                 return False
         ticket.arrival = ticket.arrival or next(self._arrivals)
-        self._enter(ticket)
+        self._line.add(ticket)
+        self._pools.add(ticket)
         return True
 
     def remove(self, ticket: Ticket) -> None:
@@ -145,16 +146,12 @@ class Scheduler:
             if len(grant.tickets) == 1:
                 work.observe(grant.width, seconds, now)
             else:
-                work.costs.observe(grant.size, seconds, now)
+                work.observe_batch(grant.size, seconds, now)
         self._resume()
 
     def note_starvation(self, now: float) -> None:
         """Other programs leave yielding runs no time, so for a while none will yield."""
         self._yielding_from = now + STALE
-
-    def _enter(self, ticket: Ticket) -> None:
-        self._line.add(ticket)
-        self._pools.add(ticket)
 
     def _leave(self, ticket: Ticket) -> None:
         self._line.remove(ticket)
@@ -177,9 +174,8 @@ class Scheduler:
             grant.width = self._width(head, now)
         if may_yield and (grant.expected > _WORTH_YIELDING or not work.costs.predictable):
             grant.yields = self._expects_more_urgent(head.priority, now)
-        for ticket in tickets:
-            account = (ticket.priority, ticket.group)
-            grant.charges[account] = grant.charges.get(account, 0.0) + 1 / len(tickets)
+        groups = [ticket.group for ticket in tickets]
+        grant.charges = {(head.priority, g): groups.count(g) / len(groups) for g in set(groups)}
         for (priority, group), share in grant.charges.items():
             self._line.charge(priority, group, share * grant.expected)
         self.free -= grant.width
@@ -191,14 +187,8 @@ class Scheduler:
         work = ticket.workload
         crowd = len(self.waiting) + len(self.running) + len(self.preempted) + 1
         share = min(self.slots // max(crowd, ticket.crowd), self.free)
-        if share < 2 or not work.costs.is_worth_widening(work.size):
-            return 1
-        width = self.slots
-        while width > 1:
-            estimate = work.wide.get(width)
-            is_slower = estimate and estimate.is_trusted(now) and estimate.value > work.expected()
-            if width <= share and not is_slower:
-                break
+        width = self.slots if work.costs.can_widen else 1
+        while width > 1 and not (width <= share and work.gains_from(width, now)):
             width //= 2
         return width
 

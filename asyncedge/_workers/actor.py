@@ -12,6 +12,7 @@ from .._monitor import monitor
 from .chores import Chore
 from .door import Door
 from .loading import Loaded
+from .shortcut import Shortcut
 from .statistics import Tally
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class Actor:
         self.disposal: Chore[None] | None = None
         self.idle: defaultdict[Kind, list[Replica]] = defaultdict(list)
         self.idle[NARROW].append(Replica(loaded.first, NARROW, self.program.traits.hidden_state))
+        self.shortcut = Shortcut(self.idle[NARROW], dispatcher.scheduler, tally)
         self._jobs = 0
         self._drained = threading.Event()
 
@@ -97,6 +99,7 @@ class Actor:
     def stop_serving(self) -> None:
         """Inside the monitor: refuse new requests and cancel the outstanding ones."""
         self.closed = True
+        self.shortcut.is_open = False
         self.dispatcher.cancel_all(self)
         if not self._jobs:
             self._drained.set()

@@ -1,7 +1,7 @@
 """One request, from when it is made until it has ended and let go of its memory."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from .._errors import AsyncEdgeError
 from .._loop import Waiter
@@ -9,6 +9,7 @@ from .._scheduling.line import Ticket
 from .._tensors.binding import Operand, Result
 from .._tensors.buffers import TensorBuffer
 from .._tensors.locks import Claim
+from .._tensors.specs import Array
 from .alarms import Alarm
 from .route import Route
 from .statistics import OUTSIDE
@@ -59,10 +60,6 @@ class Call(Ticket):
         self.alarm: Alarm | None = None
         self.job: Job | None = None
 
-    def is_plain(self) -> bool:
-        """Whether it involves no other request: no buffers, and no batch to join."""
-        return not (self.reads or self.out or self.route.merger)
-
     def unwrap(self) -> Result:
         outcome = self.outcome
         if type(outcome) is Result:
@@ -75,3 +72,20 @@ class Call(Ticket):
     def refuse_if_locked_by(self, task: object) -> None:
         for buffer in (*self.reads, *(self.out or {}).values()):
             buffer._refuse_if_held(task)
+
+
+def results_of(
+    calls: Sequence[Call], run: Callable[[Sequence[Array], Mapping[str, Array] | None], list[Array]]
+) -> list[Result]:
+    """Serve one request, or several of one pool, with a single `run(inputs, out)`."""
+    first = calls[0]
+    binder, merger = first.route.binder, first.route.merger
+    inputs: list[Any] = [
+        binder.arrays(call.inputs) if call.reads else call.inputs for call in calls
+    ]
+    if merger is None or len(calls) == 1:
+        outputs = run(inputs[0], binder.targets(first.out) if first.out else None)
+        return [binder.result(outputs, first.out)]
+    extents = [call.workload.extent for call in calls]
+    parts = merger.split(run(merger.merge(inputs, extents), None), extents)
+    return [binder.result(part, call.out) for part, call in zip(parts, calls, strict=True)]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from .. import _platform
 from .._monitor import monitor
 from .job import Job
 from .yielding import YieldingThread
@@ -41,6 +42,7 @@ class Crew:
             monitor.defer(self._idle.pop().release)
 
     def _work(self) -> None:
+        _platform.quicken_this_thread()
         bell = threading.Lock()
         bell.acquire()
         twin: YieldingThread | None = None

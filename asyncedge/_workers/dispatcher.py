@@ -9,7 +9,7 @@ Call every method inside the monitor.
 import functools
 import math
 from time import monotonic
-from typing import Any, cast
+from typing import cast
 
 from .._errors import (
     AsyncEdgeError,
@@ -25,7 +25,7 @@ from .._scheduling.scheduler import Observer, Scheduler
 from .._tensors.binding import Result
 from .._tensors.buffers import unreadable
 from .._tensors.locks import release
-from .actor import NARROW, Actor
+from .actor import Actor
 from .alarms import Alarms
 from .call import Call
 from .crew import Crew
@@ -38,31 +38,6 @@ class Dispatcher(Observer):
         self.scheduler = Scheduler(slots, self)
         self.crew = Crew(self._take, self._finish)
         self._alarms = alarms
-
-    def run_here(self, call: Call) -> Result | None:
-        """Make a brief run on the caller's thread, if it could start at once anyway.
-
-        It is over before anyone else can enter the monitor, so it needs no slot and no state.
-        """
-        actor, route, start = call.actor, call.route, monotonic()
-        idle = actor.idle[NARROW]
-        if self.scheduler.waiting or not self.scheduler.free:
-            return None
-        if not idle or actor.closed or call.deadline <= start:
-            return None
-        tally = actor.tally
-        tally.runs += 1
-        inputs: Any = call.inputs
-        try:
-            outputs = idle[-1].instance.run(route.signature, inputs, None, call.priority)
-        except AsyncEdgeError:
-            tally.counts[FAILED] += 1
-            raise
-        end = monotonic()
-        tally.counts[COMPLETED] += 1
-        tally.busy_seconds += end - start
-        tally.note_latency(end - call.made_at)
-        return route.binder.result(outputs, None)
 
     def submit(self, call: Call, wait: bool) -> None:
         actor = call.actor

@@ -11,8 +11,8 @@ from .._monitor import monitor
 from .._scheduling.scheduler import Grant
 from .._tensors.binding import Result
 from .._tensors.specs import Array
-from .call import Call
-from .yielding import YieldingThread
+from .call import Call, results_of
+from .yielding import YieldingThread, cores
 
 
 class Job:
@@ -49,47 +49,28 @@ class Job:
                 with monitor:
                     self.replica = replica
             if not self.stopped:
-                self._perform(twin)
+                self.results = results_of(self.calls, functools.partial(self._run, twin))
         except (InferenceError, InputError) as error:
             self.error = type(error)(*error.args)  # Its traceback would keep the inputs alive.
         except Exception as error:  # Such as running out of memory. The worker must live on.
             self.error = InferenceError(f"{type(error).__name__}: {error}")
             self.error.__cause__ = error
 
-    def _perform(self, twin: YieldingThread | None) -> None:
-        calls = self.calls
-        first = calls[0]
-        binder, merger = first.route.binder, first.route.merger
-        inputs = [
-            binder.arrays(call.inputs) if call.reads else cast(list[Array], call.inputs)
-            for call in calls
-        ]
-        if merger is None or len(calls) == 1:
-            outputs = self._run(inputs[0], binder.targets(first.out) if first.out else None, twin)
-            self.results = [binder.result(outputs, first.out)]
-            return
-        extents = [(call.workload.rows, call.workload.length) for call in calls]
-        outputs = self._run(merger.merge(inputs, extents), None, twin)
-        self.results = [
-            binder.result(part, call.out)
-            for part, call in zip(merger.split(outputs, extents), calls, strict=True)
-        ]
-
     def _run(
-        self,
-        inputs: Sequence[Array],
-        out: Mapping[str, Array] | None,
-        twin: YieldingThread | None,
+        self, twin: YieldingThread | None, inputs: Sequence[Array], out: Mapping[str, Array] | None
     ) -> list[Array]:
         assert self.replica is not None
         instance = self.replica.fresh_instance()
         signature = self.calls[0].route.signature
+        run = functools.partial(instance.run, signature, inputs, out, self.grant.priority)
         start = monotonic()
         try:
-            if twin is None:
-                return instance.run(signature, inputs, out, self.grant.priority)
-            run = functools.partial(instance.run, signature, inputs, out, self.grant.priority)
-            return twin.call(run, self._starve)
+            if twin:
+                return twin.call(run, self._starve)
+            if cores.busy:
+                with cores.taking_this_one():
+                    return run()
+            return run()
         finally:
             self.seconds = monotonic() - start
 

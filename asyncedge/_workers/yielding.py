@@ -1,10 +1,11 @@
 """Running native code on a thread that gives its core to anything else at once."""
 
+import contextlib
 import os
 import queue
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -15,6 +16,51 @@ T = TypeVar("T")
 # A thread that gets less than this share of a core over this many seconds is starving.
 _STARVING_SHARE = 0.15
 _STARVING_WINDOW = 0.5
+
+
+class _Cores:
+    """Keeps yielding threads off the cores on which more urgent runs are being made.
+
+    Low priority alone is not enough. Linux owes such a thread a sliver of the core, and pays it
+    in whole ticks of up to 4 ms, which landed in one urgent run out of thirty.
+    """
+
+    def __init__(self) -> None:
+        self.busy: set[int] = set()
+        """The native ids of the yielding threads that are in a run."""
+        self._lock = threading.Lock()
+        self._taken: list[int] = []
+
+    @contextlib.contextmanager
+    def taking_this_one(self) -> Iterator[None]:
+        core = _platform.current_core()
+        with self._lock:
+            self._taken.append(core)
+            self._confine()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._taken.remove(core)
+                self._confine()
+
+    @contextlib.contextmanager
+    def yielding(self, native_id: int) -> Iterator[None]:
+        with self._lock:
+            self.busy.add(native_id)
+            self._confine()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.busy.remove(native_id)
+
+    def _confine(self) -> None:
+        for native_id in self.busy:
+            _platform.keep_off_cores(native_id, set(self._taken))
+
+
+cores = _Cores()
 
 
 class YieldingThread:
@@ -33,12 +79,21 @@ class YieldingThread:
         self._thread = threading.Thread(target=self._serve, name="asyncedge-yielding", daemon=True)
         self._thread.start()
         assert self._thread.native_id is not None
-        _platform.lower_thread(self._thread.native_id)
+        self._native_id = self._thread.native_id
+        _platform.lower_thread(self._native_id)
         self._waited = 0.0
         self._cpu_seconds = 0.0
 
     def call(self, action: Callable[[], T], on_starving: Callable[[], None]) -> T:
-        self._actions.put(action)
+        with cores.yielding(self._native_id):
+            self._actions.put(action)
+            self._watch(on_starving)
+        if isinstance(self._outcome[0], BaseException):
+            raise self._outcome.pop()
+        result: T = self._outcome.pop()
+        return result
+
+    def _watch(self, on_starving: Callable[[], None]) -> None:
         done = False
         while not done:
             before = monotonic()
@@ -51,10 +106,6 @@ class YieldingThread:
                     on_starving()
                 self._waited, self._cpu_seconds = 0.0, cpu_seconds
         os.read(self._done, 1)
-        if isinstance(self._outcome[0], BaseException):
-            raise self._outcome.pop()
-        result: T = self._outcome.pop()
-        return result
 
     def _serve(self) -> None:
         while action := self._actions.get():

@@ -1,0 +1,79 @@
+"""Runs that cost less than a hand-off are made by their callers, when they could start anyway."""
+
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from .._errors import AsyncEdgeError
+from .._monitor import monitor
+from .._scheduling.scheduler import Scheduler
+from .call import Call, results_of
+from .statistics import COMPLETED, Tally
+
+if TYPE_CHECKING:
+    from .actor import Replica
+
+
+class Shortcut:
+    """Such a run is over before anyone else can enter the monitor, so it needs no slot.
+
+    A request that it leaves without an outcome goes to the dispatcher as usual. That includes one
+    that fails, so that failures are dealt with in one place.
+    """
+
+    def __init__(self, idle: "list[Replica]", scheduler: Scheduler, tally: Tally) -> None:
+        self.is_open = True
+        self._idle = idle
+        self._scheduler = scheduler
+        self._tally = tally
+        self._offered: dict[Call, None] = {}
+
+    def offer(self, call: Call) -> None:
+        """Let the first caller back from its checkpoint take this request into its batch."""
+        self._offered[call] = None  # One step under the GIL, so it needs no lock.
+
+    def withdraw(self, call: Call) -> None:
+        with monitor:
+            self._offered.pop(call, None)
+
+    def run(self, call: Call) -> None:
+        """Inside the monitor."""
+        if call.pool is not None:
+            self._offered.pop(call, None)
+        scheduler, start = self._scheduler, monotonic()
+        if scheduler.waiting or not (scheduler.free and self._idle and self.is_open):
+            return
+        if call.deadline <= start or call.outcome is not None:
+            return
+        instance, route, tally = self._idle[-1].instance, call.route, self._tally
+        calls = self._batch(call, start) if self._offered else None
+        try:
+            if calls is None:
+                inputs: Any = call.inputs
+                outputs = instance.run(route.signature, inputs, None, call.priority)
+                call.outcome = route.binder.result(outputs, None)
+            else:
+                results = results_of(
+                    calls,
+                    lambda inputs, _: instance.run(route.signature, inputs, None, call.priority),
+                )
+                for member, result in zip(calls, results, strict=True):
+                    member.outcome = result
+        except AsyncEdgeError:
+            return
+        end = monotonic()
+        tally.runs += 1
+        tally.busy_seconds += end - start
+        for member in calls or (call,):
+            tally.counts[COMPLETED] += 1
+            tally.note_latency(end - member.made_at)
+
+    def _batch(self, head: Call, now: float) -> list[Call]:
+        calls, room = [head], head.workload.costs.max_rows - head.workload.rows
+        for call in tuple(self._offered):
+            if call.workload.rows > room:
+                break
+            if call.pool == head.pool and call.deadline > now:
+                del self._offered[call]
+                calls.append(call)
+                room -= call.workload.rows
+        return calls

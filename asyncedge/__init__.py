@@ -18,14 +18,17 @@ from ._errors import (
 from ._model import Model
 from ._request import Request
 from ._scheduling.terms import Priority, scheduling
+from ._sequence import Sequence
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
+from ._tensors.pool import BufferPool
 from ._tensors.specs import Quantization, Signature, TensorSpec
 from ._workers.statistics import Statistics
 
 __all__ = [
     "AsyncEdgeError",
     "Batching",
+    "BufferPool",
     "ClosedError",
     "DeadlineExceeded",
     "DeviceError",
@@ -40,6 +43,7 @@ __all__ = [
     "Request",
     "RequestCancelled",
     "Result",
+    "Sequence",
     "Signature",
     "StateLost",
     "Statistics",

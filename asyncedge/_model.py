@@ -1,28 +1,22 @@
 """A loaded model, as its users see it."""
 
-import math
-from collections.abc import Mapping
-from time import monotonic
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
 from trio.lowlevel import enable_ki_protection
 
-from ._errors import AsyncEdgeError, InputError
-from ._loop import checkpoint, current_task, task_waiter
 from ._monitor import monitor
-from ._request import Request
-from ._scheduling.terms import checked_priority, checked_timeout, current_terms
+from ._request import Request, make, new_call
+from ._scheduling.terms import checked_priority
+from ._sequence import Sequence
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
 from ._tensors.specs import Signature, TensorSpec
-from ._workers.actor import Actor
-from ._workers.call import Call
+from ._workers.actor import Actor, SignatureKey
 from ._workers.roster import Roster
 from ._workers.route import Route
 from ._workers.statistics import Statistics
-
-SignatureKey = str | int | None
 
 
 class Model:
@@ -31,11 +25,6 @@ class Model:
     def __init__(self, actor: Actor, roster: Roster) -> None:
         self._actor = actor
         self._roster = roster
-        self._routes: dict[SignatureKey, Route] = {}
-        for route in actor.routes:
-            self._routes[route.signature.key] = self._routes[route.signature.index] = route
-        if len(actor.routes) == 1:
-            self._routes[None] = actor.routes[0]
 
     @property
     def name(self) -> str:
@@ -53,12 +42,12 @@ class Model:
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
         """Of a model with one signature."""
-        return self._route(None).signature.inputs
+        return self._actor.route(None).signature.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
         """Of a model with one signature."""
-        return self._route(None).signature.outputs
+        return self._actor.route(None).signature.outputs
 
     @property
     def priority(self) -> int:
@@ -84,6 +73,7 @@ class Model:
         timeout: float | None = None,
         out: Mapping[str, TensorBuffer] | None = None,
         wait: bool = True,
+        options: Mapping[str, object] | None = None,
     ) -> Result:
         """Run the model once. Cancelling this returns at once and stops the work.
 
@@ -94,22 +84,9 @@ class Model:
             timeout: Seconds until `DeadlineExceeded`, which comes early if there is no hope.
             out: Buffers to write outputs to, in place of returning them.
             wait: Whether to wait for room in a full queue, or raise `Overloaded`.
+            options: The runtime's own options for this run.
         """
-        call = self._call(inputs, signature, priority, timeout, out)
-        if call.workload.brief and not (call.reads or out):
-            shortcut = call.actor.shortcut
-            if call.pool is not None:
-                shortcut.offer(call)
-            try:
-                await checkpoint()
-            except BaseException:
-                shortcut.withdraw(call)
-                raise
-            if call.outcome is None:
-                with monitor:
-                    shortcut.run(call)
-            if call.outcome is not None:
-                return call.unwrap()
+        call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
         return await make(call, wait)
 
     @enable_ki_protection
@@ -122,55 +99,44 @@ class Model:
         timeout: float | None = None,
         out: Mapping[str, TensorBuffer] | None = None,
         wait: bool = False,
+        options: Mapping[str, object] | None = None,
+        cancel_when: Callable[[], object] | None = None,
     ) -> Request:
         """Start a request from any thread, with the arguments of `run`.
 
         It never blocks. With `wait=True` the request itself waits for room in a full queue.
+        `cancel_when` is a cheap predicate, which other threads call while it waits and runs.
         """
-        call = self._call(inputs, signature, priority, timeout, out)
+        call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
+        call.cancel_when = cancel_when
         with monitor:
             call.actor.dispatcher.submit(call, wait)
         return Request(call)
 
-    def _call(
+    def open_sequence(
         self,
-        inputs: object,
-        signature: SignatureKey,
-        priority: int | None,
-        timeout: float | None,
-        out: Mapping[str, TensorBuffer] | None,
-    ) -> Call:
-        now = monotonic()
-        actor = self._actor
-        route = self._routes.get(signature) or self._route(signature)
-        default_priority, default_timeout, group, label = current_terms.get()
-        if priority is not None:
-            priority = checked_priority(priority)
-        else:
-            priority = actor.priority if default_priority is None else default_priority
-        deadline = now + (default_timeout if timeout is None else checked_timeout(timeout))
-        reads: list[TensorBuffer] = []
-        operands = route.binder.inputs(inputs, reads)
-        if out is not None:
-            out = route.binder.out(out, reads)
-        return Call(actor, route, operands, reads, out, priority, group, label, now, deadline)
+        state: Mapping[str, str] | None = None,
+        initial: Mapping[str, Any] | None = None,
+        *,
+        signature: SignatureKey = None,
+    ) -> Sequence:
+        """Start a stream of runs that carries state. Use it with `async with`, or `aclose` it.
 
-    def _route(self, signature: SignatureKey) -> Route:
-        if signature not in self._routes:
-            fault = "several signatures" if signature is None else f"no signature {signature!r}"
-            raise InputError(
-                f"model {self.name!r} has {fault}; choose one of {list(self.signatures)}"
-            )
-        return self._routes[signature]
+        Args:
+            state: Maps each state output to the input that it feeds. Omit it for hidden state.
+            initial: Values for those inputs, by name. By default zeros, with dynamic axes of 1.
+            signature: The one that its steps use, unless they name another.
+        """
+        return Sequence(self._actor, state or {}, initial or {}, signature)
 
     def create_input_buffers(self, signature: SignatureKey = None) -> dict[str, TensorBuffer]:
         """A buffer for each input. A dynamic axis has length 1."""
-        route = self._route(signature)
+        route = self._actor.route(signature)
         return _buffers(route, route.signature.inputs)
 
     def create_output_buffers(self, signature: SignatureKey = None) -> dict[str, TensorBuffer]:
         """A buffer for each output. A dynamic axis has length 1."""
-        route = self._route(signature)
+        route = self._actor.route(signature)
         return _buffers(route, route.signature.outputs)
 
     async def aclose(self) -> None:
@@ -187,37 +153,10 @@ class Model:
         return f"<Model {self.name!r} on {self.runtime}>"
 
 
-async def make(call: Call, wait: bool) -> Result:
-    """Submit a request on behalf of this task, and cancel it if the task is cancelled."""
-    waiter = task_waiter()
-    patience = waiter.seconds_until_cancelled()
-    if patience != math.inf:
-        if patience <= 0:
-            await checkpoint()
-        call.due = min(call.due, monotonic() + patience)
-    if call.reads or call.out:
-        call.refuse_if_locked_by(current_task())
-    dispatcher = call.actor.dispatcher
-    call.waiters.append(waiter)
-    try:
-        with monitor:
-            dispatcher.submit(call, wait)
-    except AsyncEdgeError:
-        await checkpoint()  # So that retrying in a loop lets other tasks run.
-        raise
-    try:
-        await waiter.wait()
-    except BaseException:
-        with monitor:
-            dispatcher.cancel(call)
-        raise
-    return call.unwrap()
-
-
 def _buffers(route: Route, specs: Mapping[str, TensorSpec]) -> dict[str, TensorBuffer]:
     return {
         name: TensorBuffer.allocate(
-            [1 if size is None else size for size in spec.shape or ()],
+            spec.smallest_shape,
             route.binder.dtype_for_caller(spec),
         )
         for name, spec in specs.items()

@@ -1,12 +1,90 @@
-"""The handle that `Model.submit` returns."""
+"""Making a request, and waiting for it."""
+
+import math
+from collections.abc import Mapping
+from time import monotonic
 
 from trio.lowlevel import enable_ki_protection
 
+from ._errors import AsyncEdgeError
 from ._loop import ThreadWaiter, Waiter, checkpoint, current_task, task_waiter
 from ._monitor import monitor
+from ._scheduling.terms import checked_priority, checked_timeout, current_terms
 from ._tensors.binding import Result
+from ._tensors.buffers import TensorBuffer
+from ._workers.actor import Actor, SignatureKey
 from ._workers.call import Call
 from ._workers.statistics import COMPLETED
+
+
+def new_call(
+    actor: Actor,
+    inputs: object,
+    signature: SignatureKey,
+    priority: int | None,
+    timeout: float | None,
+    out: Mapping[str, TensorBuffer] | None,
+    options: Mapping[str, object] | None,
+) -> Call:
+    """Check a request's arguments, and take a copy of its plain inputs."""
+    now = monotonic()
+    route = actor.route(signature)
+    default_priority, default_timeout, group, label = current_terms.get()
+    if priority is not None:
+        priority = checked_priority(priority)
+    else:
+        priority = actor.priority if default_priority is None else default_priority
+    deadline = now + (default_timeout if timeout is None else checked_timeout(timeout))
+    reads: list[TensorBuffer] = []
+    operands = route.binder.inputs(inputs, reads)
+    if out is not None:
+        out = route.binder.out(out, reads)
+    call = Call(actor, route, operands, reads, out, priority, group, label, now, deadline)
+    if options:
+        call.options, call.pool = dict(options), None
+    return call
+
+
+async def make(call: Call, wait: bool) -> Result:
+    """Submit a request on behalf of this task, and cancel it if the task is cancelled."""
+    if call.workload.brief and not (call.reads or call.out or call.options):
+        shortcut = call.actor.shortcut
+        if call.pool is not None:
+            shortcut.offer(call)
+        try:
+            await checkpoint()
+        except BaseException:
+            shortcut.withdraw(call)
+            raise
+        if call.outcome is None:
+            with monitor:
+                shortcut.run(call)
+        if call.outcome is not None:
+            return call.unwrap()
+
+    waiter = task_waiter()
+    patience = waiter.seconds_until_cancelled()
+    if patience != math.inf:
+        if patience <= 0:
+            await checkpoint()
+        call.due = min(call.due, monotonic() + patience)
+    if call.reads or call.out:
+        call.refuse_if_locked_by(current_task())
+    dispatcher = call.actor.dispatcher
+    call.waiters.append(waiter)
+    try:
+        with monitor:
+            dispatcher.submit(call, wait)
+    except AsyncEdgeError:
+        await checkpoint()  # So that retrying in a loop lets other tasks run.
+        raise
+    try:
+        await waiter.wait()
+    except BaseException:
+        with monitor:
+            dispatcher.cancel(call)
+        raise
+    return call.unwrap()
 
 
 class Request:

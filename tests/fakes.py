@@ -19,10 +19,10 @@ class FakeProgram(Program):
 
     runtime = "fake"
 
-    def __init__(self, stoppable=True):
+    def __init__(self, **traits):
         x, y = (TensorSpec(name, np.dtype("float32"), (None, 1)) for name in "xy")
         self.signatures = [Signature("default", 0, [x], [y])]
-        self.traits = Traits(stoppable=stoppable, predictable=False)
+        self.traits = Traits(**{"stoppable": True, "predictable": False} | traits)
         self.changed = threading.Condition()
         self.held, self.failing = set(), set()
         self.batches, self.stopped, self.priorities = [], [], []
@@ -60,7 +60,7 @@ class FakeInstance(Instance):
         self.program = program
         self.is_stopped = False
 
-    def run(self, signature, inputs, out=None, priority=0):
+    def run(self, signature, inputs, out=None, priority=0, options=None):
         program, numbers = self.program, inputs[0].ravel().tolist()
         with program.changed:
             program.batches.append(numbers)

@@ -5,7 +5,14 @@ import anyio
 import numpy as np
 import pytest
 
-from asyncedge import InferenceError, InputError, Priority, RequestCancelled, TensorBuffer
+from asyncedge import (
+    BufferPool,
+    InferenceError,
+    InputError,
+    Priority,
+    RequestCancelled,
+    TensorBuffer,
+)
 
 from .fakes import FakeProgram, tag
 from .helpers import both_loops, eventually, stoppable_runtimes, tflite_runtimes
@@ -237,3 +244,24 @@ async def test_an_urgent_request_lends_its_priority_up_the_chain(load_fake, one_
     fake.release()
     await other.result()
     assert fake.started == [0, 2, 2, 2, 1]
+
+
+@both_loops
+async def test_a_pool_lends_each_buffer_to_one_task_at_a_time():
+    pool, got = BufferPool((2,), "int8", size=2), []
+
+    async def lease():
+        async with pool.lease() as buffer:
+            got.append(buffer)
+
+    async with anyio.create_task_group() as tasks, pool.lease() as first:
+        async with pool.lease() as second:
+            assert (first.shape, pool.available) == ((2,), 0)
+            with anyio.move_on_after(0.001):
+                await lease()
+            tasks.start_soon(lease)
+            await anyio.wait_all_tasks_blocked()
+            assert not got
+        await eventually(lambda: got)
+    assert got == [second] != [first]
+    assert pool.available == 2

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import trio.testing
 
-from asyncedge import DeadlineExceeded, RequestCancelled
+from asyncedge import DeadlineExceeded, InferenceError, RequestCancelled
 
 from .fakes import FakeProgram, tag
 from .helpers import FOR_EVER, ROOT, both_loops, eventually, only, stoppable_runtimes
@@ -213,3 +213,28 @@ async def test_a_late_cancel_never_hits_the_next_request(load, models, one_core)
         await trio.sleep(n % 5 * 2e-5)
         doomed.cancel()
         assert (await survivor.result()).array == n + 1
+
+
+@stoppable_runtimes
+async def test_cancel_when(load, models, one_core):
+    model = await load(models.count_to(), one_core)
+    stop = threading.Event()
+    request = model.submit(FOR_EVER, cancel_when=stop.is_set)
+    await mid_run(model)
+    assert not request.done()
+    stop.set()
+    with pytest.raises(RequestCancelled):
+        await request.result()
+    await assert_the_core_is_free(model)
+
+
+async def test_cancel_when_is_checked_while_waiting_and_before_starting(load_fake, one_core):
+    model, fake = await load_fake(one_core)
+    with pytest.raises(RequestCancelled):
+        await model.submit(tag(1), cancel_when=lambda: True).result()
+    await fake.hold(model, 2)
+    with pytest.raises(RequestCancelled):
+        await model.submit(tag(3), cancel_when=lambda: model.statistics().queued).result()
+    with pytest.raises(InferenceError, match="ZeroDivisionError"):
+        await model.submit(tag(4), cancel_when=lambda: 1 / 0).result()
+    assert fake.started == [2]

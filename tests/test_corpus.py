@@ -1,5 +1,6 @@
 """Real models, against the stock runtimes and their known answers."""
 
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -22,6 +23,8 @@ CANNOT_LOAD = {
     "micro_speech_preprocessor_signal_ops.tflite": "SignalWindow",
     "person_detect_int8.tflite": "quantized_dimension",
 }
+if not importlib.util.find_spec("ai_edge_litert"):  # tflite-runtime lacks this op.
+    CANNOT_LOAD["selfie_segmentation.tflite"] = "Convolution2DTransposeBias"
 SPECIAL_INPUTS = {
     "silero_vad.onnx": {
         "input": np.sin(np.arange(576, dtype=np.float32))[None],
@@ -112,7 +115,7 @@ async def test_minilm_batches_with_the_right_padding_only(engine, minilm):
     model = await engine.load(path, batching=Batching(16, pad=pad))
     inputs = [tokens(3 + n % 20, n) for n in range(60)]
     requests = [model.submit(x) for x in inputs]
-    alone = stock.session(path.read_bytes())
+    alone = stock.session(str(path))
     for x, request in zip(inputs, requests, strict=True):
         np.testing.assert_allclose((await request.result()).array, alone.run(None, x)[0], atol=1e-4)
     assert model.statistics().runs < 60

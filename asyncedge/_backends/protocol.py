@@ -45,6 +45,7 @@ class Instance(abc.ABC):
         inputs: Sequence[Array],
         out: Mapping[str, Array] | None = None,
         priority: int = 0,
+        options: Mapping[str, object] | None = None,
     ) -> list[Array]:
         """Return every output, in the signature's order, or raise `InferenceError`.
 

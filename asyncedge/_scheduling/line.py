@@ -14,10 +14,13 @@ _REMEMBERED_GROUPS = 1024
 class Ticket:
     """A request, as the scheduler sees it."""
 
-    __slots__ = (
-        "arrival", "cost", "crowd", "deadline", "due", "group", "has_starved", "pool", "priority",
-        "workload",
-    )  # fmt: skip
+    arrival = 0
+    cost = 0.0
+    """The device time that it adds to the backlog."""
+    crowd = 0
+    """How many requests, with this one, wanted the device when it came."""
+    has_starved = False
+    """It was stopped for lack of time on a yielding thread, and will not yield again."""
 
     def __init__(
         self, workload: Workload, priority: int, group: Hashable, deadline: float, due: float
@@ -30,13 +33,6 @@ class Ticket:
         """When it expires."""
         self.due = due
         """When its caller gives up, which may be sooner. This only orders it."""
-        self.has_starved = False
-        """It was stopped for lack of time on a yielding thread, and will not yield again."""
-        self.arrival = 0
-        self.cost = 0.0
-        """The device time that it adds to the backlog."""
-        self.crowd = 0
-        """How many requests, with this one, wanted the device when it came."""
 
 
 class _Lane:

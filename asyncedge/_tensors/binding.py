@@ -54,7 +54,7 @@ class Binder:
 
     def __init__(self, signature: Signature, float_io: bool) -> None:
         self._signature = signature
-        self._float_io = float_io
+        self.float_io = float_io
         self._inputs = list(signature.inputs.values())
         self._output_names = list(signature.outputs)
         self._dequantized = {
@@ -66,7 +66,7 @@ class Binder:
         self._known_shapes: dict[str, object] = dict.fromkeys(signature.inputs)
 
     def dtype_for_caller(self, spec: TensorSpec) -> np.dtype[Any]:
-        return np.dtype(np.float32) if self._float_io and spec.quantization else spec.dtype
+        return np.dtype(np.float32) if self.float_io and spec.quantization else spec.dtype
 
     def inputs(self, given: Any, buffers: list[TensorBuffer]) -> list[Operand]:
         """Private copies of plain values, and buffers as they are, which also join `buffers`."""
@@ -91,11 +91,11 @@ class Binder:
                 return value.copy()
         elif isinstance(value, TensorBuffer):
             check_shape(value.shape, spec)
-            check_dtype(value.dtype, spec, self._float_io)
+            check_dtype(value.dtype, spec, self.float_io)
             if value not in buffers:
                 buffers.append(value)
             return value
-        array = conform(value, spec, self._float_io)
+        array = conform(value, spec, self.float_io)
         if spec.dtype != STRING:
             self._known_shapes[spec.name] = array.shape
         return array
@@ -139,7 +139,7 @@ class Binder:
     def _contents(self, buffer: TensorBuffer, spec: TensorSpec) -> Array:
         if buffer.dtype == spec.dtype:
             return buffer._array
-        return conform(buffer._array, spec, self._float_io)
+        return conform(buffer._array, spec, self.float_io)
 
     def targets(self, out: Mapping[str, TensorBuffer]) -> dict[str, Array]:
         """The arrays that a runtime can write directly."""

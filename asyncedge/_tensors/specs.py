@@ -54,6 +54,11 @@ class TensorSpec:
     shape: tuple[int | None, ...] | None
     quantization: Quantization | None = None
 
+    @property
+    def smallest_shape(self) -> Shape:
+        """With each dynamic axis of length 1."""
+        return tuple(1 if size is None else size for size in self.shape or ())
+
     def admits(self, shape: Shape) -> bool:
         if self.shape is None:
             return True

@@ -1,5 +1,6 @@
 """Timers on a thread of their own, since an engine has no event loop."""
 
+import functools
 import itertools
 import math
 import threading
@@ -10,11 +11,11 @@ from time import monotonic
 from .._loop import ThreadWaiter
 from .._monitor import monitor
 
-Alarm = tuple[float, int, Callable[[], None]]
+Alarm = tuple[float, int, Callable[[], None], bool]
 
 
 class Alarms:
-    """Call its methods inside the monitor, where its actions run too."""
+    """Call its methods inside the monitor, where by default its actions run too."""
 
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
@@ -24,12 +25,12 @@ class Alarms:
         self._wakes_at = math.inf
         self._closed = False
 
-    def set(self, when: float, action: Callable[[], None]) -> Alarm:
+    def set(self, when: float, action: Callable[[], None], inside_monitor: bool = True) -> Alarm:
         if self.thread is None:
             thread = threading.Thread(target=self._watch, name="asyncedge-alarms", daemon=True)
             thread.start()
             self.thread = thread
-        alarm = (when, next(self._serial), action)
+        alarm = (when, next(self._serial), action, inside_monitor)
         insort(self._pending, alarm)
         if when < self._wakes_at:
             self._wake()
@@ -50,12 +51,23 @@ class Alarms:
             self._sleeper = None
 
     def _watch(self) -> None:
-        while True:
-            with monitor:
-                while self._pending and self._pending[0][0] <= monotonic():
-                    self._pending.pop(0)[2]()
-                if self._closed:
-                    return
-                wakes_at = self._wakes_at = self._pending[0][0] if self._pending else math.inf
-                sleeper = self._sleeper = ThreadWaiter()
-            sleeper.wait(wakes_at - monotonic())
+        while not self._closed:
+            self._ring_or_sleep()
+
+    def _ring_or_sleep(self) -> None:
+        with monitor:
+            if self._closed:
+                return
+            wakes_at = self._wakes_at = self._pending[0][0] if self._pending else math.inf
+            if wakes_at > monotonic():
+                self._sleeper = ThreadWaiter()
+                action: Callable[[], object] = functools.partial(
+                    self._sleeper.wait, wakes_at - monotonic()
+                )
+                inside_monitor = False
+            else:
+                _, _, action, inside_monitor = self._pending.pop(0)
+            if inside_monitor:
+                action()
+        if not inside_monitor:
+            action()

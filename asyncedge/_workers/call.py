@@ -11,6 +11,7 @@ from .._tensors.buffers import TensorBuffer
 from .._tensors.locks import Claim
 from .._tensors.specs import Array
 from .alarms import Alarm
+from .replicas import Seat
 from .route import Route
 from .statistics import OUTSIDE
 
@@ -22,10 +23,15 @@ if TYPE_CHECKING:
 class Call(Ticket):
     """Only its dispatcher changes it, inside the monitor."""
 
-    __slots__ = (
-        "actor", "alarm", "claims", "inputs", "job", "label", "made_at", "out", "outcome",
-        "own_priority", "reads", "route", "state", "waiters",
-    )  # fmt: skip
+    # Most requests leave these as they are, and a class attribute costs them nothing.
+    state: int = OUTSIDE
+    outcome: Result | AsyncEdgeError | None = None
+    claims: Sequence[Claim] = ()
+    alarm: Alarm | None = None
+    job: "Job | None" = None
+    seat: Seat | None = None
+    options: Mapping[str, object] | None = None
+    cancel_when: Callable[[], object] | None = None
 
     def __init__(
         self,
@@ -53,12 +59,7 @@ class Call(Ticket):
         """Its `priority` rises above this while a more urgent request needs its buffers."""
         self.label = label
         self.made_at = made_at
-        self.state: int = OUTSIDE
-        self.outcome: Result | AsyncEdgeError | None = None
         self.waiters: list[Waiter] = []
-        self.claims: Sequence[Claim] = ()
-        self.alarm: Alarm | None = None
-        self.job: Job | None = None
 
     def unwrap(self) -> Result:
         outcome = self.outcome

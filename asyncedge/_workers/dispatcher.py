@@ -28,6 +28,7 @@ from .._tensors.locks import release
 from .actor import Actor
 from .alarms import Alarms
 from .call import Call
+from .conditions import Conditions
 from .crew import Crew
 from .job import Job
 from .statistics import BLOCKED, CANCELLED, COMPLETED, EXPIRED, FAILED, OUTSIDE, RUNNING, WAITING
@@ -38,6 +39,7 @@ class Dispatcher(Observer):
         self.scheduler = Scheduler(slots, self)
         self.crew = Crew(self._take, self._finish)
         self._alarms = alarms
+        self._conditions = Conditions(alarms)
 
     def submit(self, call: Call, wait: bool) -> None:
         actor = call.actor
@@ -52,6 +54,8 @@ class Dispatcher(Observer):
         actor.calls[call] = None
         if call.deadline != math.inf:
             call.alarm = self._alarms.set(call.deadline, functools.partial(self._expire, call))
+        if call.cancel_when:
+            self._conditions.watch(call)
         if is_full:
             actor.door.wait(call)
         else:
@@ -142,9 +146,7 @@ class Dispatcher(Observer):
         if job.seconds:
             actor.tally.runs += 1
             actor.tally.busy_seconds += job.seconds * grant.width
-        if job.stopped and job.replica:
-            job.replica.instance.rearm()
-        actor.give_back(job.replica)
+        job.finish()
         for position, call in enumerate(job.calls):
             call.job = None
             if call.state != RUNNING:
@@ -161,7 +163,7 @@ class Dispatcher(Observer):
                 self._end(call, job.error or InferenceError("the run was stopped"))
 
     def _end(self, call: Call, outcome: Result | AsyncEdgeError) -> None:
-        call.outcome = outcome
+        call.outcome, call.cancel_when = outcome, None
         actor = call.actor
         del actor.calls[call]
         if call.alarm:

@@ -6,19 +6,33 @@ from time import monotonic
 from typing import cast
 
 from .. import _platform
-from .._errors import AsyncEdgeError, InferenceError, InputError
+from .._errors import AsyncEdgeError, InferenceError, InputError, LoadError
 from .._monitor import monitor
 from .._scheduling.scheduler import Grant
 from .._tensors.binding import Result
 from .._tensors.specs import Array
+from . import conditions
 from .call import Call, results_of
+from .replicas import NARROW, Kind, Replica
 from .yielding import YieldingThread, cores
 
 
 class Job:
     __slots__ = (
-        "actor", "calls", "error", "grant", "replica", "results", "seconds", "starved", "stopped",
-        "wanted_by", "yields",
+        "actor",
+        "calls",
+        "continues",
+        "error",
+        "grant",
+        "kind",
+        "replica",
+        "results",
+        "seat",
+        "seconds",
+        "starved",
+        "stopped",
+        "wanted_by",
+        "yields",
     )  # fmt: skip
 
     def __init__(self, grant: Grant) -> None:
@@ -27,7 +41,13 @@ class Job:
         self.calls = cast(list[Call], grant.tickets)
         self.actor = self.calls[0].actor
         self.yields = grant.yields and _platform.CAN_LOWER_THREADS
-        self.replica = self.actor.borrow(grant.width, self.yields)
+        self.seat = self.calls[0].seat
+        self.continues = bool(self.seat and self.seat.replica)
+        self.kind = NARROW if grant.width == 1 else Kind(grant.width, self.yields)
+        self.replica = self.actor.replicas.borrow(self.kind, self.seat)
+        self.actor.count_job(+1)
+        if self.seat:
+            self.seat.runs += 1
         self.wanted_by = len(self.calls)
         self.stopped = False
         self.starved = False
@@ -45,9 +65,12 @@ class Job:
         """On a worker's thread, outside the monitor."""
         try:
             if self.replica is None:
-                replica = self.actor.new_replica(self.grant.width, self.yields)
+                replica = self._new_replica()
                 with monitor:
                     self.replica = replica
+            for call in self.calls:
+                if call.cancel_when:
+                    conditions.check(call)
             if not self.stopped:
                 self.results = results_of(self.calls, functools.partial(self._run, twin))
         except (InferenceError, InputError) as error:
@@ -56,13 +79,34 @@ class Job:
             self.error = InferenceError(f"{type(error).__name__}: {error}")
             self.error.__cause__ = error
 
+    def _new_replica(self) -> Replica:
+        if self.kind != NARROW:
+            try:
+                return self.actor.replicas.make(self.kind)
+            except (LoadError, OSError):  # More threads are a luxury.
+                self.calls[0].workload.costs.can_widen = False
+        return self.actor.replicas.make(NARROW)
+
+    def finish(self) -> None:
+        """Inside the monitor."""
+        if self.replica:
+            if self.stopped:
+                self.replica.instance.rearm()
+            self.actor.replicas.give_back(self.replica, self.seat)
+        self.actor.count_job(-1)
+
     def _run(
         self, twin: YieldingThread | None, inputs: Sequence[Array], out: Mapping[str, Array] | None
     ) -> list[Array]:
         assert self.replica is not None
-        instance = self.replica.fresh_instance()
-        signature = self.calls[0].route.signature
-        run = functools.partial(instance.run, signature, inputs, out, self.grant.priority)
+        instance = self.replica.instance
+        if self.replica.has_state and not self.continues:
+            instance.reset()
+        self.replica.has_state = self.actor.traits.hidden_state
+        first = self.calls[0]
+        run = functools.partial(
+            instance.run, first.route.signature, inputs, out, self.grant.priority, first.options
+        )
         start = monotonic()
         try:
             if twin:

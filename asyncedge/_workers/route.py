@@ -26,6 +26,7 @@ class Route:
             can_yield=traits.stoppable and not traits.hidden_state,
             max_rows=merger.max_rows if merger else 1,
         )
+        self.costs.can_widen = not traits.hidden_state  # A sequence keeps to one instance.
         self._workloads: dict[tuple[Shape, ...], Workload] = {}
 
     def workload(self, inputs: list[Operand]) -> Workload:

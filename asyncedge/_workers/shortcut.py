@@ -10,7 +10,7 @@ from .call import Call, results_of
 from .statistics import COMPLETED, Tally
 
 if TYPE_CHECKING:
-    from .actor import Replica
+    from .replicas import Replica
 
 
 class Shortcut:
@@ -44,17 +44,17 @@ class Shortcut:
             return
         if call.deadline <= start or call.outcome is not None:
             return
-        instance, route, tally = self._idle[-1].instance, call.route, self._tally
+        run, route, tally = self._idle[-1].instance.run, call.route, self._tally
         calls = self._batch(call, start) if self._offered else None
         try:
             if calls is None:
                 inputs: Any = call.inputs
-                outputs = instance.run(route.signature, inputs, None, call.priority)
+                outputs = run(route.signature, inputs, None, call.priority)
                 call.outcome = route.binder.result(outputs, None)
             else:
                 results = results_of(
                     calls,
-                    lambda inputs, _: instance.run(route.signature, inputs, None, call.priority),
+                    lambda inputs, _: run(route.signature, inputs, None, call.priority),
                 )
                 for member, result in zip(calls, results, strict=True):
                     member.outcome = result

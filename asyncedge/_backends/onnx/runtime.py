@@ -177,6 +177,7 @@ class _OnnxInstance(Instance):
         inputs: Sequence[Array],
         out: Mapping[str, Array] | None = None,
         priority: int = 0,
+        options: Mapping[str, object] | None = None,
     ) -> list[Array]:
         feed = dict(zip(self._input_names, inputs))  # noqa: B905 - a keyword triples the cost
         for name in self._string_inputs:

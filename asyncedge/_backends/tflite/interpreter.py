@@ -101,6 +101,7 @@ class _InterpreterInstance(Instance):
         inputs: Sequence[Array],
         out: Mapping[str, Array] | None = None,
         priority: int = 0,
+        options: Mapping[str, object] | None = None,
     ) -> list[Array]:
         inputs = [_strings(array) if array.dtype == STRING else array for array in inputs]
         try:

@@ -177,6 +177,7 @@ class _LiteRtInstance(Instance):
         inputs: Sequence[Array],
         out: Mapping[str, Array] | None = None,
         priority: int = 0,
+        options: Mapping[str, object] | None = None,
     ) -> list[Array]:
         ports = self._ports[signature.index]
         while True:

@@ -1,0 +1,172 @@
+"""A stream of runs that carries state from each to the next."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any, Self
+
+import anyio
+import numpy as np
+from trio.lowlevel import enable_ki_protection
+
+from ._errors import ClosedError, DeadlineExceeded, InputError, StateLost
+from ._loop import checkpoint, task_waiter
+from ._monitor import monitor
+from ._request import make, new_call
+from ._scheduling.terms import checked_timeout, current_terms
+from ._tensors.binding import Result
+from ._tensors.buffers import TensorBuffer
+from ._tensors.inputs import check_dtype, conform
+from ._tensors.locks import BufferLock, release
+from ._tensors.specs import Array, TensorSpec
+from ._workers.actor import Actor, SignatureKey
+from ._workers.route import Route
+
+
+class Sequence:
+    """Made by `Model.open_sequence`. Its steps run in order, and see no other sequence's state."""
+
+    def __init__(
+        self,
+        actor: Actor,
+        state: Mapping[str, str],
+        initial: Mapping[str, Any],
+        signature: SignatureKey,
+    ) -> None:
+        self._actor = actor
+        self._signature = signature
+        self._feeds = dict(state)
+        self._initial = (
+            _initial_state(actor.route(signature), state, initial) if state or initial else {}
+        )
+        self._turn = BufferLock()
+        self._closed = False
+        self._leave_seat: Callable[[], object] = lambda: None
+        self.reset()
+
+    @enable_ki_protection
+    def reset(self) -> None:
+        """Go back to the initial state. A step that is under way does not affect it."""
+        with monitor:
+            self._leave_seat()
+            if self._closed or self._actor.closed:
+                raise ClosedError("the sequence or its model is closed")
+            self._seat = self._actor.replicas.reserve()
+            # Deferred, because a collection may strike inside the monitor.
+            self._leave_seat = weakref.finalize(self, monitor.defer, self._seat.leave)
+        self._state = self._initial
+        self._lost = False
+
+    @enable_ki_protection
+    async def run(
+        self,
+        inputs: Any,
+        *,
+        signature: SignatureKey = None,
+        priority: int | None = None,
+        timeout: float | None = None,
+        out: Mapping[str, TensorBuffer] | None = None,
+        wait: bool = True,
+        options: Mapping[str, object] | None = None,
+    ) -> Result:
+        """Take one step, with the arguments of `Model.run` but without the state inputs.
+
+        A step that raises leaves tensor state as it was. If it may have changed hidden state,
+        later steps raise `StateLost` until `reset`.
+        """
+        timeout = current_terms.get().timeout if timeout is None else checked_timeout(timeout)
+        deadline = monotonic() + timeout
+        signature = self._signature if signature is None else signature
+        waiter = task_waiter()
+        with monitor:
+            turn = self._turn.claim(None, True, waiter.wake)
+            is_our_turn = turn.granted
+        try:
+            if not is_our_turn:
+                with anyio.move_on_after(timeout) as scope:
+                    await waiter.wait()
+                if scope.cancelled_caught:
+                    raise DeadlineExceeded(f"earlier steps took up all of its {timeout:.3g} s")
+            if self._closed:
+                raise ClosedError("the sequence is closed")
+            if self._lost:
+                raise StateLost("a step was cut short or failed, so call reset() before the next")
+            if out and not self._feeds.keys().isdisjoint(out):
+                raise InputError(f"the outputs {list(self._feeds)} are state, and take no buffers")
+            inputs = self._with_state(inputs, self._actor.route(signature))
+            timeout = deadline - monotonic() if deadline != math.inf else deadline
+            call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
+            seat = self._seat
+            call.seat = seat if self._actor.traits.hidden_state else None
+            runs_before = seat.runs
+            try:
+                result = await make(call, wait)
+            except BaseException:
+                self._lost |= seat is self._seat and seat.runs != runs_before
+                raise
+            if seat is self._seat:
+                self._state = {name: result[source].copy() for source, name in self._feeds.items()}
+            return result
+        finally:
+            with monitor:
+                release([turn], None)
+
+    def _with_state(self, inputs: Any, route: Route) -> Any:
+        state = self._state
+        if not state:
+            return inputs
+        if not isinstance(inputs, Mapping):
+            names = [name for name in route.signature.inputs if name not in state]
+            if len(names) != 1:
+                raise InputError(f"a step has the inputs {names}; pass a mapping by name")
+            inputs = {names[0]: inputs}
+        if not state.keys().isdisjoint(inputs):
+            raise InputError(f"the sequence feeds {list(state)} itself; use `initial` to set them")
+        return {**inputs, **state}
+
+    async def aclose(self) -> None:
+        """Free its state. A step that is under way finishes, and those behind it fail."""
+        self._closed = True
+        with monitor:
+            self._leave_seat()
+        await checkpoint()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        with anyio.CancelScope(shield=kind is not None):  # Let the block's own error out.
+            await self.aclose()
+
+
+def _initial_state(
+    route: Route, state: Mapping[str, str], initial: Mapping[str, Any]
+) -> dict[str, Array]:
+    inputs, outputs = route.signature.inputs, route.signature.outputs
+    if not (outputs.keys() >= set(state) and inputs.keys() >= set(state.values())):
+        raise InputError(
+            f"state maps an output among {list(outputs)} to the input among {list(inputs)} that "
+            f"it feeds, got {dict(state)}"
+        )
+    if len(set(state.values())) < len(state) or not set(initial) <= set(state.values()):
+        raise InputError(
+            f"each state input needs one output, and `initial` is by input name; got {dict(state)} "
+            f"and initial values for {list(initial)}"
+        )
+    float_io = route.binder.float_io
+    for source, name in state.items():
+        check_dtype(route.binder.dtype_for_caller(outputs[source]), inputs[name], float_io)
+    return {
+        name: conform(initial[name], inputs[name], float_io)
+        if name in initial
+        else _zero(inputs[name])
+        for name in state.values()
+    }
+
+
+def _zero(spec: TensorSpec) -> Array:
+    zero = np.zeros(spec.smallest_shape, spec.dtype)
+    if spec.quantization:
+        zero[...] = spec.quantization.broadcast(zero.ndim)[1]
+    return zero

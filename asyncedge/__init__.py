@@ -1,21 +1,33 @@
 """Await .tflite and .onnx models, with real cancellation and priorities."""
 
+from ._backends.placement import Placement, placement_from_profile
 from ._batching.declaration import Batching
+from ._device import Device, Preference
+from ._devices.discovery import best_device, devices, has_hardware_acceleration
 from ._engine import Engine, open_engine
 from ._errors import (
     AsyncEdgeError,
     ClosedError,
     DeadlineExceeded,
     DeviceError,
+    EmptyProfile,
     InferenceError,
     InputError,
     LoadError,
+    MalformedProfile,
     Overloaded,
     RequestCancelled,
     StateLost,
+    UnreadableProfile,
     WorkerCrashed,
 )
+from ._layouts import BufferRequirements, TensorRequirements
 from ._model import Model
+from ._profiling.channel import Events
+from ._profiling.events import OpEvent, RequestEvent, SpanEvent
+from ._profiling.spans import span
+from ._profiling.trace import write_trace
+from ._prometheus import PrometheusCollector
 from ._request import Request
 from ._scheduling.terms import Priority, scheduling
 from ._sequence import Sequence
@@ -23,35 +35,56 @@ from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
 from ._tensors.pool import BufferPool
 from ._tensors.specs import Quantization, Signature, TensorSpec
+from ._workers.error_log import ErrorLog
 from ._workers.statistics import Statistics
 
 __all__ = [
     "AsyncEdgeError",
     "Batching",
     "BufferPool",
+    "BufferRequirements",
     "ClosedError",
     "DeadlineExceeded",
+    "Device",
     "DeviceError",
+    "EmptyProfile",
     "Engine",
+    "ErrorLog",
+    "Events",
     "InferenceError",
     "InputError",
     "LoadError",
+    "MalformedProfile",
     "Model",
+    "OpEvent",
     "Overloaded",
+    "Placement",
+    "Preference",
     "Priority",
+    "PrometheusCollector",
     "Quantization",
     "Request",
     "RequestCancelled",
+    "RequestEvent",
     "Result",
     "Sequence",
     "Signature",
+    "SpanEvent",
     "StateLost",
     "Statistics",
     "TensorBuffer",
+    "TensorRequirements",
     "TensorSpec",
+    "UnreadableProfile",
     "WorkerCrashed",
+    "best_device",
+    "devices",
+    "has_hardware_acceleration",
     "open_engine",
+    "placement_from_profile",
     "scheduling",
+    "span",
+    "write_trace",
 ]
 
 # So that tracebacks and pickles use the public names.

@@ -4,9 +4,12 @@ import atexit
 import contextlib
 import functools
 import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import platformdirs
 
 from . import _platform
@@ -14,10 +17,16 @@ from ._backends.cache import Cache
 from ._backends.protocol import Settings
 from ._backends.source import ModelSource, path_of
 from ._batching.declaration import Batching
-from ._errors import DeviceError, InputError
+from ._device import Preference
+from ._devices.choice import DeviceChoice
+from ._errors import InputError
 from ._model import Model
+from ._monitor import monitor
+from ._profiling.channel import Events, Subscription
 from ._scheduling.terms import Priority, checked_priority
+from ._tensors.inputs import as_array
 from ._workers import loading
+from ._workers.actor import Identity
 from ._workers.roster import Roster
 from ._workers.statistics import Statistics
 
@@ -38,6 +47,7 @@ class Engine:
         folder = platformdirs.user_cache_path("asyncedge") if cache_dir is None else Path(cache_dir)
         self._cache = Cache(folder.expanduser().absolute())
         self._roster = Roster(self._cores)
+        self._models: list[Model] = []
         atexit.register(self._roster.close)
 
     @property
@@ -49,47 +59,114 @@ class Engine:
         source: ModelSource,
         *,
         name: str | None = None,
-        device: str = "auto",
+        device: DeviceChoice = "auto",
         runtime: str | None = None,
         priority: int = Priority.NORMAL,
         batching: int | Batching | None = None,
         float_io: bool = False,
         worker: str = "thread",
         max_queue: int = 1024,
+        preference: Preference | str = Preference.FAST_SINGLE_ANSWER,
+        shapes: Mapping[str, Iterable[int | None]] | None = None,
+        weights: Mapping[str, Any] | None = None,
+        custom_ops: Mapping[str, Callable[..., Any]] | Iterable[str | os.PathLike[str]] = (),
+        options: Mapping[str, object] | None = None,
     ) -> Model:
         """Load and compile a .tflite or .onnx model. One that cannot run fails here.
 
         Args:
             source: A path, bytes, or an open binary file.
             name: For messages and statistics. By default, the file's name without its suffix.
-            device: Where to run it.
+            device: `"auto"`, `"cpu"`, `"gpu"`, `"npu"`, a `Device`, or a list in order of choice.
             runtime: `"litert"`, `"tflite"` or `"onnxruntime"`. By default, the first that can.
             priority: For requests that are given no other.
             batching: Declares that rows are independent, and up to how many may run as one.
             float_io: Take floats for quantized inputs, and give floats for quantized outputs.
             worker: Where its native code runs.
             max_queue: How many requests of each priority may wait.
+            preference: What to spend the hardware on.
+            shapes: Shapes for inputs, in place of the model's own. `None` makes an axis dynamic.
+            weights: Arrays for inputs that never change, and for an .onnx model's initializers.
+            custom_ops: Python kernels by op name for .tflite, or libraries' paths for .onnx.
+            options: The runtime's own options.
         """
-        if device not in ("auto", "cpu"):
-            raise DeviceError(f"device {device!r} cannot be used; models run on 'cpu'")
+        if preference not in list(Preference):
+            raise InputError(f"preference is one of {[*map(str, Preference)]}, got {preference!r}")
         if worker != "thread":
             raise InputError(f"worker {worker!r} is not known; models run in a 'thread'")
         path = path_of(source)
         if batching is not None and not isinstance(batching, Batching):
             batching = Batching(batching)
+        settings = Settings(
+            cache=self._cache,
+            preference=Preference(preference),
+            options=dict(options or {}),
+            custom_ops=custom_ops,
+            weights={
+                name: np.array(as_array(array, f"weight {name!r}"), order="C")
+                for name, array in (weights or {}).items()
+            },
+        )
         recipe = loading.Recipe(
+            device=device,
             runtime=runtime,
             batching=batching,
             float_io=float_io,
-            settings=Settings(cache=self._cache),
+            shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
+            settings=settings,
         )
-        actor = await self._roster.hire(
-            functools.partial(loading.load, source, path, recipe),
+        identity = Identity(
             name or (path.stem if path else "model"),
             checked_priority(priority),
             _counting("max_queue", max_queue),
+            recipe,
+            self._roster.new_tally(),
         )
-        return Model(actor, self._roster)
+        actor = await self._roster.hire(
+            functools.partial(loading.load, source, path, recipe), identity
+        )
+        model = Model(actor, self._roster)
+        with monitor:
+            self._models = [*self.models, model]
+        return model
+
+    @property
+    def models(self) -> list[Model]:
+        """Those that are open."""
+        return [model for model in self._models if not model._actor.closed]
+
+    def open_events(
+        self,
+        *,
+        model: Model | str | None = None,
+        ops: bool = False,
+        sample_every: int = 1,
+        spans: bool = False,
+        capacity: int = 65_536,
+    ) -> Events:
+        """Subscribe to events, from now until the channel is closed.
+
+        Args:
+            model: Only this model's, or those of the models of this name.
+            ops: Also time each op. This slows runs and takes memory, for as long as it is asked.
+            sample_every: Time the ops of only one run in this many.
+            spans: Also the `span`s of the application and its streams.
+            capacity: How many events to hold, before dropping the oldest.
+        """
+        wanted = model._actor.identity if isinstance(model, Model) else model
+        subscription = Subscription(
+            deque(maxlen=_counting("capacity", capacity)),
+            lambda name, identity: wanted in (None, name, identity),
+            _counting("sample_every", sample_every) if ops else 0,
+        )
+        heard = [m._actor for m in self.models if subscription.wants(m.name, m._actor.identity)]
+        if ops and heard and not any(actor.traits.profiles for actor in heard):
+            raise InputError(
+                f"model {heard[0].name!r} cannot time its ops, because the classic Interpreter "
+                "has no profiler; request events need no `ops=True`"
+            )
+        self._roster.subscribe(subscription, spans)
+        return Events(subscription, functools.partial(self._roster.unsubscribe, subscription))
 
     def statistics(self) -> Statistics:
         """Over all its models, closed ones too."""

@@ -47,3 +47,19 @@ class ClosedError(AsyncEdgeError):
 
 class CancelledByClose(ClosedError, RequestCancelled):
     """Closing cancels outstanding requests, so a handler for either condition sees it."""
+
+
+class Unsupported(LoadError):
+    """The model's back end cannot do what was asked of it."""
+
+
+class UnreadableProfile(AsyncEdgeError, OSError):
+    """A profile file cannot be read."""
+
+
+class MalformedProfile(AsyncEdgeError, ValueError):
+    """A profile file is not JSON."""
+
+
+class EmptyProfile(AsyncEdgeError, ValueError):
+    """A profile file says nothing of where ops ran."""

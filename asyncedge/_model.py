@@ -6,16 +6,22 @@ from typing import Any, Self
 
 from trio.lowlevel import enable_ki_protection
 
+from . import _layouts as layouts
+from ._backends.placement import Placement
+from ._backends.protocol import OpenShape
+from ._device import Device
+from ._errors import InputError
+from ._layouts import BufferRequirements
 from ._monitor import monitor
 from ._request import Request, make, new_call
 from ._scheduling.terms import checked_priority
 from ._sequence import Sequence
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
-from ._tensors.specs import Signature, TensorSpec
+from ._tensors.specs import Shape, Signature, TensorSpec
 from ._workers.actor import Actor, SignatureKey
+from ._workers.error_log import ErrorLog
 from ._workers.roster import Roster
-from ._workers.route import Route
 from ._workers.statistics import Statistics
 
 
@@ -36,13 +42,27 @@ class Model:
         return self._actor.program.runtime
 
     @property
+    def device(self) -> Device:
+        return self._actor.device
+
+    @property
+    def placement(self) -> Placement:
+        """Where its ops really run."""
+        return self._actor.placement
+
+    @property
+    def errors(self) -> ErrorLog:
+        """The runtime's messages from runs that failed."""
+        return self._actor.errors
+
+    @property
     def signatures(self) -> Mapping[str, Signature]:
-        return MappingProxyType({r.signature.key: r.signature for r in self._actor.routes})
+        return MappingProxyType({r.signature.key: r.binder.visible for r in self._actor.routes})
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
         """Of a model with one signature."""
-        return self._actor.route(None).signature.inputs
+        return self._actor.route(None).binder.visible.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
@@ -52,7 +72,7 @@ class Model:
     @property
     def priority(self) -> int:
         """For requests that are given no other. A change affects only later ones."""
-        return self._actor.priority
+        return self._actor.identity.priority
 
     @priority.setter
     def priority(self, priority: int) -> None:
@@ -129,15 +149,53 @@ class Model:
         """
         return Sequence(self._actor, state or {}, initial or {}, signature)
 
+    def input_shapes(self, signature: SignatureKey = None) -> dict[str, Shape]:
+        """Those of the latest request. Before the first, a dynamic axis has length 1."""
+        route = self._actor.route(signature)
+        latest = dict(zip(route.signature.inputs, route.latest_shapes, strict=True))
+        return {name: latest[name] for name in route.binder.visible.inputs}
+
+    async def output_shapes(
+        self, input_shapes: Mapping[str, Shape] | None = None, signature: SignatureKey = None
+    ) -> dict[str, OpenShape | None]:
+        """For these inputs, else the current ones. What only a run would tell is `None`."""
+        route = self._actor.route(signature)
+        shapes = layouts.with_shapes(route, input_shapes or {})
+        found = await self._actor.ask(
+            lambda instance: instance.output_shapes(route.signature, shapes)
+        )
+        return dict(zip(route.signature.outputs, found, strict=True))
+
+    async def buffer_requirements(self, signature: SignatureKey = None) -> BufferRequirements:
+        """What the runtime asks of each tensor's memory, at the current input shapes."""
+        route = self._actor.route(signature)
+        return layouts.requirements(route, await self.output_shapes(None, signature))
+
     def create_input_buffers(self, signature: SignatureKey = None) -> dict[str, TensorBuffer]:
         """A buffer for each input. A dynamic axis has length 1."""
-        route = self._actor.route(signature)
-        return _buffers(route, route.signature.inputs)
+        binder = self._actor.route(signature).binder
+        return layouts.buffers(binder, binder.visible.inputs)
 
     def create_output_buffers(self, signature: SignatureKey = None) -> dict[str, TensorBuffer]:
         """A buffer for each output. A dynamic axis has length 1."""
-        route = self._actor.route(signature)
-        return _buffers(route, route.signature.outputs)
+        binder = self._actor.route(signature).binder
+        return layouts.buffers(binder, binder.visible.outputs)
+
+    def annotations(self, signature: SignatureKey = None) -> dict[str, str]:
+        """Hints for an NPU's dispatch library. Changes to this dict apply from the next run."""
+        if not self._actor.traits.takes_annotations:
+            raise InputError(f"the {self.runtime} runtime takes no dispatch annotations")
+        return self._actor.program.annotations[self._actor.route(signature).signature.index]
+
+    async def start_metrics(self, detail_level: int = 0) -> None:
+        """Have the accelerator collect its own metrics, until `stop_metrics`."""
+        if not isinstance(detail_level, int) or detail_level < 0:
+            raise InputError(f"a detail level is an integer of 0 or more, got {detail_level!r}")
+        await self._actor.ask(lambda _: self._actor.program.start_metrics(detail_level))
+
+    async def stop_metrics(self) -> dict[str, object]:
+        """What the accelerator reports, by name. The CPU reports nothing."""
+        return await self._actor.ask(lambda _: self._actor.program.stop_metrics())
 
     async def aclose(self) -> None:
         """Cancel this model's outstanding requests, and free its memory."""
@@ -151,13 +209,3 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} on {self.runtime}>"
-
-
-def _buffers(route: Route, specs: Mapping[str, TensorSpec]) -> dict[str, TensorBuffer]:
-    return {
-        name: TensorBuffer.allocate(
-            spec.smallest_shape,
-            route.binder.dtype_for_caller(spec),
-        )
-        for name, spec in specs.items()
-    }

@@ -6,17 +6,19 @@ import functools
 import math
 import os
 import platform
+import re
 import struct
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
 _GLIBC = _LINUX and "CS_GNU_LIBC_VERSION" in os.confstr_names
 
+IS_ANDROID = hasattr(sys, "getandroidapilevel")
 CAN_LOWER_THREADS = _LINUX
 
 
@@ -128,36 +130,61 @@ def lowering_new_threads() -> Iterator[None]:
             lower_thread(int(task.name))
 
 
-class _MutedCStderr:
-    """Discards what C code prints through `stderr`, while any thread is inside the block.
+class _WhileAnyoneIsInside:
+    """Keeps a process-wide context entered for as long as any thread is inside the block."""
+
+    def __init__(self, context: Callable[[], Iterator[None]]) -> None:
+        self._context = contextlib.contextmanager(context)
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside and _GLIBC:
+                self._stack.enter_context(self._context())
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._stack.close()
+
+
+@functools.cache
+def _null_stream() -> int:
+    libc().fopen.restype = ctypes.c_void_p
+    return int(libc().fopen(os.devnull.encode(), b"we"))
+
+
+@_WhileAnyoneIsInside
+def muted_c_stderr() -> Iterator[None]:
+    """Discard what C code prints through `stderr`.
 
     Only C's stream is swapped. Descriptor 2, and so Python's and child processes' output, stays.
     """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._inside = 0
-        self._other_stream: int | None = None
-
-    def __enter__(self) -> None:
-        self._count(+1)
-
-    def __exit__(self, *_: object) -> None:
-        self._count(-1)
-
-    def _count(self, step: int) -> None:
-        with self._lock:
-            was_muted = self._inside > 0
-            self._inside += step
-            if _GLIBC and was_muted != (self._inside > 0):
-                if self._other_stream is None:
-                    libc().fopen.restype = ctypes.c_void_p
-                    self._other_stream = libc().fopen(os.devnull.encode(), b"we")
-                stream = ctypes.c_void_p.in_dll(libc(), "stderr")
-                stream.value, self._other_stream = self._other_stream, stream.value
+    stream = ctypes.c_void_p.in_dll(libc(), "stderr")
+    original, stream.value = stream.value, _null_stream()
+    yield
+    stream.value = original
 
 
-muted_c_stderr = _MutedCStderr()
+_CHATTER = re.compile(
+    rb"[IW]\d{4} \d\d:|WARNING: Logging before InitGoogle|Warning: |INFO: Created|    at \w+ \(|$"
+    rb"|.*\[[WE]:onnxruntime:"
+)
+
+
+@_WhileAnyoneIsInside
+def without_driver_chatter() -> Iterator[None]:
+    """GPU drivers write to descriptor 2 itself. Hold that back, then pass on all but theirs."""
+    with open(os.memfd_create("stderr"), "rb") as held, open(os.dup(2), "wb") as original:
+        os.dup2(held.fileno(), 2)
+        yield
+        os.dup2(original.fileno(), 2)
+        held.seek(0)
+        original.writelines(line for line in held if not _CHATTER.match(line))
 
 
 def return_free_memory() -> None:

@@ -6,7 +6,7 @@ from time import monotonic
 
 from trio.lowlevel import enable_ki_protection
 
-from ._errors import AsyncEdgeError
+from ._errors import AsyncEdgeError, InputError
 from ._loop import ThreadWaiter, Waiter, checkpoint, current_task, task_waiter
 from ._monitor import monitor
 from ._scheduling.terms import checked_priority, checked_timeout, current_terms
@@ -33,7 +33,7 @@ def new_call(
     if priority is not None:
         priority = checked_priority(priority)
     else:
-        priority = actor.priority if default_priority is None else default_priority
+        priority = actor.identity.priority if default_priority is None else default_priority
     deadline = now + (default_timeout if timeout is None else checked_timeout(timeout))
     reads: list[TensorBuffer] = []
     operands = route.binder.inputs(inputs, reads)
@@ -41,6 +41,8 @@ def new_call(
         out = route.binder.out(out, reads)
     call = Call(actor, route, operands, reads, out, priority, group, label, now, deadline)
     if options:
+        if not actor.traits.takes_run_options:
+            raise InputError(f"the {actor.program.runtime} runtime takes no options for a run")
         call.options, call.pool = dict(options), None
     return call
 
@@ -94,6 +96,11 @@ class Request:
 
     def __init__(self, call: Call) -> None:
         self._call = call
+
+    @property
+    def id(self) -> int:
+        """As events name it."""
+        return self._call.id
 
     def done(self) -> bool:
         return self._call.state >= COMPLETED

@@ -117,7 +117,7 @@ class Sequence:
         if not state:
             return inputs
         if not isinstance(inputs, Mapping):
-            names = [name for name in route.signature.inputs if name not in state]
+            names = [name for name in route.binder.visible.inputs if name not in state]
             if len(names) != 1:
                 raise InputError(f"a step has the inputs {names}; pass a mapping by name")
             inputs = {names[0]: inputs}
@@ -143,7 +143,7 @@ class Sequence:
 def _initial_state(
     route: Route, state: Mapping[str, str], initial: Mapping[str, Any]
 ) -> dict[str, Array]:
-    inputs, outputs = route.signature.inputs, route.signature.outputs
+    inputs, outputs = route.binder.visible.inputs, route.signature.outputs
     if not (outputs.keys() >= set(state) and inputs.keys() >= set(state.values())):
         raise InputError(
             f"state maps an output among {list(outputs)} to the input among {list(inputs)} that "

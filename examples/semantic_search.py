@@ -15,7 +15,7 @@ import trio
 from huggingface_hub import hf_hub_download
 from rich.console import Console
 from rich.progress import Progress
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 import asyncedge
 from asyncedge import Batching, Priority
@@ -108,7 +108,6 @@ async def main(model_path, tokenizer, questions):
 
 if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(256)
+    tokenizer.padding, tokenizer.truncation = None, Truncation(256)
     model_path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    trio.run(main, model_path, tokenizer, sys.argv[1:] or QUESTIONS)
+    trio.run(main, model_path, tokenizer.compile(), sys.argv[1:] or QUESTIONS)

@@ -14,6 +14,7 @@ from .helpers import engine_threads
 from .models import models_for
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -110,7 +111,7 @@ def load_fake(monkeypatch, make_engine):
         program = program or FakeProgram()
         programs.append(program)
         with monkeypatch.context() as patch:
-            patch.setattr(loading, "open_program", lambda *_: (program, program.instantiate(1)))
+            patch.setattr(loading, "open_on_device", lambda *_: program.opened())
             model = await engine.load(b"fake", **options)
         program.batches.clear()  # Of trial runs.
         return model, program

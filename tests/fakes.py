@@ -6,6 +6,7 @@ import numpy as np
 
 from asyncedge import InferenceError, Signature, TensorSpec
 from asyncedge._backends.protocol import Instance, Program, Traits
+from asyncedge._device import CPU
 
 from .helpers import eventually
 
@@ -45,7 +46,10 @@ class FakeProgram(Program):
             self.held -= set(numbers or self.held)
             self.changed.notify_all()
 
-    def instantiate(self, threads):
+    def opened(self):
+        return self, self.instantiate(1), CPU
+
+    def instantiate(self, threads, profiled=False):
         self.instances += 1
         return FakeInstance(self)
 

@@ -117,9 +117,9 @@ def slow_load(monkeypatch):
     def open_program(*_):
         started.set()
         go_on.wait()
-        return program, program.instantiate(1)
+        return program.opened()
 
-    monkeypatch.setattr(loading, "open_program", open_program)
+    monkeypatch.setattr(loading, "open_on_device", open_program)
     return program, started, go_on
 
 
@@ -179,7 +179,7 @@ def test_a_users_choice_of_telemetry_stands():
     code = """
     import os, sys, types
     sys.modules["onnxruntime"] = types.ModuleType("a stand-in that cannot be silenced, or send")
-    from asyncedge._backends.onnx.runtime import import_onnxruntime
+    from asyncedge._backends.onnx.providers import import_onnxruntime
     import_onnxruntime()
     print(os.environ["ORT_DISABLE_TELEMETRY"])
     """

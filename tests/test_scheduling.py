@@ -52,7 +52,7 @@ async def test_litert_is_told_the_priority(load, models, monkeypatch):
 
     def spy(self, *arguments):
         outputs = run(self, *arguments)
-        told.append(self._scheduling.priority)
+        told.append(self.scheduling.priority)
         return outputs
 
     model = await load(models.identity(()))

@@ -16,6 +16,8 @@ from pathlib import Path
 
 from .. import _platform
 
+DEFAULT_MAX_BYTES = 2 * 1024**3
+
 _MANIFEST = "manifest.json"
 # Only these are ever deleted: the folder may be the user's, with other things in it.
 _OURS = re.compile(r"entry-[0-9a-f]{40}|building-\w{8}")
@@ -50,14 +52,14 @@ def _survey(folder: Path) -> dict[str, list[int]]:
 
 
 class Cache:
-    def __init__(self, folder: Path, max_bytes: int = 2 * 1024**3) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self.folder = folder
         self._max_bytes = max_bytes
 
     def fetch(self, key: list[str], build: Callable[[Path], None]) -> Entry | None:
         """The entry for `key` on this processor, after `build(folder)` if there is none yet."""
         digest = hashlib.sha256(json.dumps([*key, _platform.processor()]).encode()).hexdigest()
-        folder = self._folder / f"entry-{digest[:40]}"
+        folder = self.folder / f"entry-{digest[:40]}"
         try:
             entry = self._open(folder)
             if entry is None:
@@ -82,8 +84,8 @@ class Cache:
         return None
 
     def _build(self, folder: Path, build: Callable[[Path], None]) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix="building-", dir=self._folder))
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix="building-", dir=self.folder))
         try:
             with contextlib.closing(Entry(draft)):
                 build(draft)
@@ -100,7 +102,7 @@ class Cache:
     def _evict(self) -> None:
         """Remove abandoned drafts, and the least recently used entries beyond the size limit."""
         found = []
-        for folder in self._folder.iterdir():
+        for folder in self.folder.iterdir():
             if _OURS.fullmatch(folder.name):
                 with contextlib.suppress(OSError):  # Another process is evicting too.
                     size = sum(size for size, _ in _survey(folder).values())

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 
-from .._errors import LoadError
+from .._errors import DeviceError, LoadError, Unsupported
 from .protocol import Instance, Program, RuntimeMissing, Settings
 from .source import Format, Source
 
@@ -22,15 +22,20 @@ def open_program(
     able = [name for name, (format, _) in _RUNTIMES.items() if format == source.format]
     if runtime is not None and runtime not in able:
         raise LoadError(f"a .{source.format} model runs on the runtimes {able}, not {runtime!r}")
+    reaching = [
+        name for name in ([runtime] if runtime else able) if name in settings.device.runtimes
+    ]
+    if not reaching:
+        raise DeviceError(f"it works only with {' and '.join(settings.device.runtimes)}")
     failures: list[LoadError] = []
-    for name in [runtime] if runtime else able:
+    for name in reaching:
         module = importlib.import_module(_RUNTIMES[name][1], __package__)
         try:
             return _open(module.load, source, settings)
         except LoadError as error:
             failures.append(error)
-    # A runtime that tried knows more than one that is absent, and the last is the least picky.
-    tried = [error for error in failures if not isinstance(error, RuntimeMissing)]
+    # A runtime that tried knows more than one that would not, and the last is the least picky.
+    tried = [error for error in failures if not isinstance(error, RuntimeMissing | Unsupported)]
     raise (tried or failures)[-1]
 
 

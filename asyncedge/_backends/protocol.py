@@ -2,14 +2,19 @@
 
 import abc
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import attrs
 
-from .._errors import LoadError
-from .._tensors.specs import Array, Signature
+from .._device import CPU, Device, Preference
+from .._errors import InputError, LoadError
+from .._tensors.specs import Array, Shape, Signature
 from .cache import Cache
+from .placement import Placement
+
+OpenShape = tuple[int | None, ...]
 
 
 @attrs.frozen(kw_only=True)
@@ -17,6 +22,11 @@ class Settings:
     """How to load a model."""
 
     cache: Cache
+    device: Device = CPU
+    preference: Preference = Preference.FAST_SINGLE_ANSWER
+    options: Mapping[str, Any] = attrs.Factory(dict)
+    custom_ops: Any = None
+    weights: Mapping[str, Array] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)
@@ -33,10 +43,39 @@ class Traits:
     """An instance takes other lengths than the model declares, if its ops allow."""
     mixes_rows: str | None = None
     """What in the graph makes one row's result depend on the others, if anything is known to."""
+    calls_python: bool = False
+    """A run takes the GIL, so it must not be made on a thread that may starve."""
+    takes_run_options: bool = False
+    takes_annotations: bool = False
+    profiles: bool = False
+    """It has profiled instances."""
+    profiles_in_windows: bool = False
+    """`Instance.take_ops` is slow, so it is called for many runs at a time."""
+
+
+class OpTiming(NamedTuple):
+    name: str
+    type: str
+    op_index: int | None
+    subgraph: int
+    provider: str
+    start: float | None
+    """On the clock of `time.monotonic`."""
+    microseconds: int
+
+
+class Memory(NamedTuple):
+    """What a runtime asks of one tensor's memory."""
+
+    kinds: tuple[str, ...] = ("host",)
+    alignment: int | None = None
 
 
 class Instance(abc.ABC):
     """A compiled model. One thread at a time uses it; only `stop` may come from another."""
+
+    ran_asynchronously = False
+    """Its last run was handed to the device, without waiting for it there."""
 
     @abc.abstractmethod
     def run(
@@ -50,8 +89,15 @@ class Instance(abc.ABC):
         """Return every output, in the signature's order, or raise `InferenceError`.
 
         Arrays are valid for the signature and as `memory.empty` makes them. An output is the
-        array in `out` where the runtime could write there, and otherwise new.
+        array in `out` where the runtime could write there, and otherwise new. With a
+        `Program.space`, inputs, and outputs named in `out`, may be `Resident`s instead.
         """
+
+    def output_shapes(
+        self, signature: Signature, shapes: Sequence[Shape]
+    ) -> list[OpenShape | None]:
+        """For these input shapes, without a run. What only a run would tell is `None`."""
+        return [spec.shape for spec in signature.outputs.values()]
 
     def stop(self) -> None:  # noqa: B027 - optional, by `Traits.stoppable`
         """Make the current run, and any other until `rearm`, fail soon. Never blocks."""
@@ -61,6 +107,10 @@ class Instance(abc.ABC):
 
     def reset(self) -> None:  # noqa: B027 - optional, by `Traits.hidden_state`
         """Forget hidden state."""
+
+    def take_ops(self) -> list[list[OpTiming]]:
+        """Of a profiled instance: a list for each run since the last call, failed ones too."""
+        return []
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -72,10 +122,27 @@ class Program(abc.ABC):
     runtime: str
     signatures: Sequence[Signature]
     traits: Traits
+    placement = Placement([("cpu", 0)])
+    space: object = None
+    """Where its instances keep tensors on their device, if they can."""
+    used_weights: Collection[str] = ()
+    """The names in `Settings.weights` that it found among its constants."""
+    annotations: Sequence[dict[str, str]] = ()
+    """By signature. Instances pass changes on before their next run."""
 
     @abc.abstractmethod
-    def instantiate(self, threads: int) -> Instance:
+    def instantiate(self, threads: int, profiled: bool = False) -> Instance:
         """Compile, or raise `LoadError`. Several threads may call this at once."""
+
+    def memory(self, signature: Signature) -> tuple[list[Memory], list[Memory]]:
+        """For its inputs, and for its outputs."""
+        return [Memory()] * len(signature.inputs), [Memory()] * len(signature.outputs)
+
+    def start_metrics(self, detail_level: int) -> None:
+        raise InputError(f"the {self.runtime} runtime reports no accelerator metrics")
+
+    def stop_metrics(self) -> dict[str, object]:
+        raise InputError(f"the {self.runtime} runtime reports no accelerator metrics")
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -35,6 +35,18 @@ class Source:
     def digest(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
+    def side_file(self, name: str) -> Path:
+        if self.path is None:
+            raise LoadError(f"it keeps weights in the side file {name!r}, so load it by its path")
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise LoadError(f"its side file {name!r} lies outside the model's folder")
+        path = self.path.parent / name
+        if not os.path.isfile(path):
+            raise LoadError(f"its side file of weights {str(path)!r} is missing")
+        if not os.access(path, os.R_OK):
+            raise LoadError(f"its side file of weights {str(path)!r} cannot be read")
+        return path
+
     @property
     def format(self) -> Format:
         if not self.content:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from .._backends.protocol import Instance, Program, Traits
+from .._backends.protocol import Instance, Traits
 from .._errors import InferenceError, InputError, LoadError
 from .._tensors.binding import Binder
 from .._tensors.inputs import conform, kind_of
@@ -27,15 +27,16 @@ class _Trial:
 
 
 def proven_mergers(
-    batching: Batching, program: Program, instance: Instance, binders: Sequence[Binder]
+    batching: Batching, traits: Traits, instance: Instance, binders: Sequence[Binder]
 ) -> list[Merger]:
     """One for each signature, or a `LoadError` that says why batching would change answers."""
-    if program.traits.hidden_state:
+    if traits.hidden_state:
         raise _refusal("it keeps hidden state, which rows would share")
-    if program.traits.mixes_rows:
-        raise _refusal(program.traits.mixes_rows)
-    inputs = [name for signature in program.signatures for name in signature.inputs]
-    outputs = [name for signature in program.signatures for name in signature.outputs]
+    if traits.mixes_rows:
+        raise _refusal(traits.mixes_rows)
+    signatures = [binder.signature for binder in binders]
+    inputs = [name for signature in signatures for name in signature.inputs]
+    outputs = [name for signature in signatures for name in signature.outputs]
     for option, names, known in (
         ("axes", batching.axes, inputs + outputs),
         ("pad", batching.pad, inputs),
@@ -43,8 +44,8 @@ def proven_mergers(
         if unknown := [name for name in names if name not in known]:
             raise _refusal(f"`{option}` names {unknown}, which are not among {known}")
     return [
-        _prove(batching, signature, program.traits, instance, binder)
-        for signature, binder in zip(program.signatures, binders, strict=True)
+        _prove(batching, signature, traits, instance, binder)
+        for signature, binder in zip(signatures, binders, strict=True)
     ]
 
 

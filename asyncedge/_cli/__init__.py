@@ -9,10 +9,10 @@ import trio
 
 import asyncedge
 
-from . import inspect, run
+from . import devices, inspect, profile, run
 from .terminal import console, printable
 
-_COMMANDS = {"inspect": inspect, "run": run}
+_COMMANDS = {"inspect": inspect, "run": run, "devices": devices, "profile": profile}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -57,6 +57,19 @@ def read_inputs(
     return arrays
 
 
+def given_or_made_up(arguments: argparse.Namespace, signature: Signature) -> dict[str, Array]:
+    """For timing a model, where an input's values seldom matter."""
+    given = read_inputs(arguments.inputs, signature, arguments.pixel_range)
+    return {name: _made_up(spec) for name, spec in signature.inputs.items()} | given
+
+
+def _made_up(spec: TensorSpec) -> Array:
+    shape = [size or (32 if axis else 1) for axis, size in enumerate(spec.shape or ())]
+    if spec.dtype.kind == "f":
+        return np.asarray(np.random.default_rng(0).random(shape), spec.dtype)
+    return np.full(shape, "text" if spec.dtype.hasobject else 1, spec.dtype)
+
+
 def _split_name(argument: str) -> tuple[str | None, str]:
     name, equals, path = argument.partition("=")
     return (name, path) if equals and not os.path.exists(argument) else (None, argument)

@@ -9,10 +9,13 @@ from asyncedge import Engine, InputError, Model, Signature
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .tflite or .onnx file")
     parser.add_argument("--runtime", choices=["litert", "tflite", "onnxruntime"])
+    parser.add_argument("--device", default="auto", help="auto, cpu, gpu, npu or a provider")
 
 
 async def load(engine: Engine, arguments: argparse.Namespace, **options: Any) -> Model:
-    return await engine.load(arguments.model, runtime=arguments.runtime, **options)
+    return await engine.load(
+        arguments.model, runtime=arguments.runtime, device=arguments.device, **options
+    )
 
 
 def choose_signature(model: Model, key: str | None) -> Signature:
@@ -22,3 +25,9 @@ def choose_signature(model: Model, key: str | None) -> Signature:
         if key in (signature.key, str(signature.index)):
             return signature
     raise InputError(f"choose one of the signatures {list(model.signatures)} with --signature")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

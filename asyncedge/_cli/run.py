@@ -11,7 +11,7 @@ from asyncedge import InputError, Model, Signature, TensorSpec, open_engine
 
 from .files import Array, add_input_arguments, read_inputs, write_outputs
 from .labels import number, read_labels, top_labels
-from .models import add_model_arguments, choose_signature, load
+from .models import add_model_arguments, choose_signature, load, positive
 from .terminal import printable, shape_text, table
 
 _SHOWN_VALUES = 6
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_input_arguments(parser, required=True)
     parser.add_argument("--labels", metavar="FILE", help="show the best scores' lines from FILE")
-    parser.add_argument("--top", type=int, default=5, help="how many labels to show (default: 5)")
+    parser.add_argument(
+        "--top", type=positive, default=5, help="how many labels to show (default: 5)"
+    )
     parser.add_argument("--output", metavar="FILE.npz", help="save the outputs")
 
 

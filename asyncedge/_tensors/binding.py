@@ -20,7 +20,8 @@ class Result(Mapping[str, Array]):
     Outputs that were sent to buffers with `out=` are not among them.
     """
 
-    __slots__ = ("_arrays",)
+    natively_async = False
+    """Whether the runtime handed the run to its device without waiting for it."""
 
     def __init__(self, arrays: dict[str, Array]) -> None:
         self._arrays = arrays
@@ -52,10 +53,22 @@ class Result(Mapping[str, Array]):
 class Binder:
     """Turns what callers pass into lists in the signature's order, and outputs into results."""
 
-    def __init__(self, signature: Signature, float_io: bool) -> None:
-        self._signature = signature
+    def __init__(
+        self, signature: Signature, float_io: bool, weights: Mapping[str, Array], space: object
+    ) -> None:
+        self.signature = signature
         self.float_io = float_io
-        self._inputs = list(signature.inputs.values())
+        self._space = space
+        self._inputs = [spec for spec in signature.inputs.values() if spec.name not in weights]
+        self._bound = [
+            (position, conform(weights[spec.name], spec, float_io))
+            for position, spec in enumerate(signature.inputs.values())
+            if spec.name in weights
+        ]
+        self.visible = Signature(
+            signature.key, signature.index, self._inputs, list(signature.outputs.values())
+        )
+        """Without the inputs that are bound to weights."""
         self._output_names = list(signature.outputs)
         self._dequantized = {
             name: spec.quantization
@@ -63,7 +76,7 @@ class Binder:
             if float_io and spec.quantization
         }
         # The last shape that passed, per input: most requests repeat it, and need no other check.
-        self._known_shapes: dict[str, object] = dict.fromkeys(signature.inputs)
+        self._known_shapes: dict[str, object] = dict.fromkeys(self.visible.inputs)
 
     def dtype_for_caller(self, spec: TensorSpec) -> np.dtype[Any]:
         return np.dtype(np.float32) if self.float_io and spec.quantization else spec.dtype
@@ -76,10 +89,17 @@ class Binder:
                 raise InputError(
                     f"this model has the inputs {list(self._known_shapes)}; pass a mapping by name"
                 )
-            return [self._operand(given, specs[0], buffers)]
-        if given.keys() != self._known_shapes.keys():
+            operands = [self._operand(given, specs[0], buffers)]
+        elif given.keys() != self._known_shapes.keys():
             raise InputError(self._naming_fault(given))
-        return [self._operand(given[spec.name], spec, buffers) for spec in specs]
+        else:
+            operands = [self._operand(given[spec.name], spec, buffers) for spec in specs]
+        return self.with_weights(operands) if self._bound else operands
+
+    def with_weights(self, values: list[Any]) -> list[Any]:
+        for position, array in self._bound:
+            values.insert(position, array)
+        return values
 
     def _operand(self, value: Any, spec: TensorSpec, buffers: list[TensorBuffer]) -> Operand:
         if type(value) is np.ndarray:
@@ -111,7 +131,7 @@ class Binder:
             raise InputError(f"out takes a mapping from {self._output_names} to TensorBuffers")
         used = list(read)
         for name, buffer in given.items():
-            spec = self._signature.outputs.get(name)
+            spec = self.signature.outputs.get(name)
             if spec is None:
                 raise InputError(f"unknown output {name!r}; the outputs are {self._output_names}")
             if not isinstance(buffer, TensorBuffer):
@@ -129,21 +149,27 @@ class Binder:
             used.append(buffer)
         return dict(given)
 
-    def arrays(self, inputs: list[Operand]) -> list[Array]:
+    def arrays(self, inputs: list[Operand], may_be_resident: bool = False) -> list[Any]:
         """For the worker, once the request holds its buffers' locks."""
         return [
-            self._contents(operand, spec) if isinstance(operand, TensorBuffer) else operand
-            for operand, spec in zip(inputs, self._inputs, strict=True)
+            self._contents(x, spec, may_be_resident) if isinstance(x, TensorBuffer) else x
+            for x, spec in zip(inputs, self.signature.inputs.values(), strict=True)
         ]
 
-    def _contents(self, buffer: TensorBuffer, spec: TensorSpec) -> Array:
-        if buffer.dtype == spec.dtype:
-            return buffer._array
-        return conform(buffer._array, spec, self.float_io)
+    def _contents(self, buffer: TensorBuffer, spec: TensorSpec, may_be_resident: bool) -> object:
+        if buffer.dtype != spec.dtype:
+            return conform(buffer._load(), spec, self.float_io)
+        if may_be_resident and buffer._resident and buffer._resident.space == self._space:
+            return buffer._resident
+        return buffer._load()
 
     def targets(self, out: Mapping[str, TensorBuffer]) -> dict[str, Array]:
         """The arrays that a runtime can write directly."""
-        return {name: out[name]._array for name in out if name not in self._dequantized}
+        return {
+            name: buffer._array
+            for name, buffer in out.items()
+            if name not in self._dequantized and not buffer._is_packed
+        }
 
     def result(self, outputs: Sequence[Array], out: Mapping[str, TensorBuffer] | None) -> Result:
         arrays = dict(zip(self._output_names, outputs))  # noqa: B905 - a keyword triples the cost
@@ -155,8 +181,7 @@ class Binder:
                 array = arrays.pop(name)
                 if array.shape != buffer.shape:
                     raise misfit(name, array.dtype, array.shape, buffer)
-                if array is not buffer._array:
-                    buffer._array[...] = array
+                buffer._store(array)
         return Result(arrays)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, Self
 
+import anyio.to_thread
 import numpy as np
 from numpy.typing import DTypeLike
 from trio.lowlevel import enable_ki_protection
@@ -12,9 +13,10 @@ from trio.lowlevel import enable_ki_protection
 from .._errors import AsyncEdgeError, InferenceError, InputError, RequestCancelled
 from .._loop import checkpoint, current_task, task_waiter
 from .._monitor import monitor
-from . import memory
-from .inputs import kind_of
+from . import memory, packing
+from .inputs import as_array, kind_of
 from .locks import BufferLock, release
+from .resident import Resident
 from .specs import Array, Shape
 
 
@@ -22,36 +24,83 @@ class TensorBuffer:
     """Memory for one tensor, which goes in and out of models with no copy.
 
     Make one with `allocate`, and reach its contents through `lock_for_read` and `lock_for_write`.
+    The view of a buffer of 2 or 4 bit elements is of its bytes.
     """
 
-    def __init__(self, array: Array) -> None:
-        self._array = array
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self._shape = shape
+        self._dtype = dtype
+        self._is_packed = dtype in packing.BITS
+        stored = ((self.size_bytes,), packing.BYTE) if self._is_packed else (shape, dtype)
+        self._array = memory.aligned(*stored)
+        self._array[...] = 0
         self._lock = BufferLock()
+        self._resident: Resident | None = None
+        """The contents, where an accelerator wrote them. They come to `_array` only if needed."""
 
     @classmethod
     def allocate(cls, shape: int | Iterable[int], dtype: DTypeLike) -> Self:
-        """A buffer full of zeros."""
+        """A buffer full of zeros. Elements of 2 and 4 bits are packed."""
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
             raise InputError(f"a buffer needs a length of 0 or more for each axis, got {sizes}")
         element = _element_type(dtype)
         if kind_of(element) not in "bifc":
             raise InputError(f"a buffer holds numbers, not {element}; pass strings as plain arrays")
-        array = memory.aligned(tuple(map(int, sizes)), element)
-        array[...] = 0
-        return cls(array)
+        return cls(tuple(map(int, sizes)), element)
+
+    @classmethod
+    def from_array(cls, values: object) -> Self:
+        """A buffer with a copy of an array, or of anything that NumPy or DLPack can convert."""
+        array = as_array(values, "the buffer")
+        buffer = cls.allocate(array.shape, array.dtype)
+        buffer._store(array)
+        return buffer
+
+    def _store(self, contents: Array | Resident) -> None:
+        self._resident = contents if isinstance(contents, Resident) else None
+        if not isinstance(contents, Resident) and contents is not self._array:
+            self._array[...] = packing.pack(contents) if self._is_packed else contents
+
+    def _load(self) -> Array:
+        if self._resident:
+            self._resident.download(self._array)
+        if self._is_packed:
+            return memory.copy_as(packing.unpack(self._array, self.shape, self.dtype), self.dtype)
+        return self._array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """A copy. To share the memory, take a lock and use its view."""
+        with monitor:
+            claim = self._lock.claim(None, False, lambda: None)
+            is_readable, failure = claim.granted and copy is not False, self._lock.failure
+        try:
+            if not is_readable:
+                raise InputError("it is being written, or a view was asked for; use lock_for_read")
+            if failure:
+                raise unreadable(failure)
+            return np.array(self._load(), dtype)
+        finally:
+            with monitor:
+                release([claim], None)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__(copy=options.pop("copy", None)).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
 
     @property
     def shape(self) -> Shape:
-        return self._array.shape
+        return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._array.dtype
+        return self._dtype
 
     @property
     def size_bytes(self) -> int:
-        return self._array.nbytes
+        return packing.size_bytes(self._shape, self._dtype)
 
     @property
     def num_elements(self) -> int:
@@ -92,6 +141,10 @@ class TensorBuffer:
                 await waiter.wait()
             if not writes and self._lock.failure:
                 raise unreadable(self._lock.failure)
+            if self._resident and not self._lock.failure:
+                await anyio.to_thread.run_sync(self._resident.download, self._array)
+            if writes:
+                self._resident = None
             entered = True
             yield view
         except BaseException as error:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from .._errors import InputError
@@ -12,7 +13,7 @@ from .specs import STRING, Array, Shape, TensorSpec
 
 def conform(value: object, spec: TensorSpec, float_io: bool) -> Array:
     """Return a private copy of `value` in the input's type, or say what is wrong with it."""
-    array = _as_array(value, spec)
+    array = as_array(value, f"input {spec.name!r}", spec.dtype == STRING)
     check_shape(array.shape, spec)
     if spec.dtype == STRING:
         return _strings(array, spec)
@@ -80,15 +81,15 @@ def check_dtype(dtype: np.dtype[Any], spec: TensorSpec, float_io: bool) -> None:
     raise InputError(f"input {spec.name!r} expects {spec.dtype}, got {dtype}; {remedy}")
 
 
-def _as_array(value: Any, spec: TensorSpec) -> Array:
+def as_array(value: Any, purpose: str, of_strings: bool = False) -> Array:
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         # As objects, because NumPy's own string types drop trailing NULs.
-        return np.asarray(value, STRING if spec.dtype == STRING else None)
+        return np.asarray(value, STRING if of_strings else None)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
-            f"input {spec.name!r} cannot be made from this {type(value).__name__} ({error}); "
+            f"{purpose} cannot be made from this {type(value).__name__} ({error}); "
             "pass an array in host memory, or lists of equal length"
         ) from error
 
@@ -123,8 +124,6 @@ def _integers(array: Array, spec: TensorSpec) -> Array:
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     if dtype.kind == "b":
         return 0, 1
-    import ml_dtypes
-
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return int(limits.min), int(limits.max)
 
@@ -132,7 +131,11 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
 def _floats(array: Array, spec: TensorSpec) -> Array:
     try:
         with np.errstate(over="raise", under="ignore"):
-            return memory.copy_as(array, spec.dtype)
+            converted = memory.copy_as(array, spec.dtype)
+        # NumPy notices overflow only into its own types.
+        if spec.dtype.kind == "V" and (np.isfinite(array) & ~np.isfinite(converted)).any():
+            raise FloatingPointError
+        return converted
     except FloatingPointError:
         raise InputError(
             f"input {spec.name!r} expects {spec.dtype}, but "

@@ -21,6 +21,12 @@ def address(array: Array) -> int:
     return ctypes.addressof((ctypes.c_char * 0).from_buffer(array.reshape(-1).view(np.uint8).data))
 
 
+def at(address: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """A view of native memory, which the caller keeps alive."""
+    size = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(address)))
+
+
 def aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """An uninitialised array that is aligned and padded."""
     block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT + PADDING, np.uint8)

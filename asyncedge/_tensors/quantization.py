@@ -1,5 +1,6 @@
 """From real numbers to a quantized tensor's integers."""
 
+import ml_dtypes
 import numpy as np
 
 from .._errors import InputError
@@ -11,7 +12,7 @@ def quantize(real: Array, spec: TensorSpec) -> Array:
     """Round and saturate, unless the values look meant for another range."""
     assert spec.quantization is not None
     scale, zero_point = spec.quantization.broadcast(real.ndim)
-    limits = np.iinfo(spec.dtype)
+    limits = ml_dtypes.iinfo(spec.dtype)  # type: ignore[no-untyped-call]
     # float32 cannot hold every 32-bit integer, nor so the limits to saturate at.
     steps = np.empty(real.shape, np.float32 if spec.dtype.itemsize < 4 else np.float64)
     with np.errstate(over="ignore"):

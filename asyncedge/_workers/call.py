@@ -1,5 +1,6 @@
 """One request, from when it is made until it has ended and let go of its memory."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from .statistics import OUTSIDE
 if TYPE_CHECKING:
     from .actor import Actor
     from .job import Job
+
+_identifiers = itertools.count(1)
 
 
 class Call(Ticket):
@@ -50,6 +53,7 @@ class Call(Ticket):
         Ticket.__init__(self, workload, priority, group, deadline, deadline)
         if route.shares_inputs:
             self.pool = route.pool(workload, inputs)
+        self.id = next(_identifiers)
         self.actor = actor
         self.route = route
         self.inputs = inputs
@@ -82,7 +86,7 @@ def results_of(
     first = calls[0]
     binder, merger = first.route.binder, first.route.merger
     inputs: list[Any] = [
-        binder.arrays(call.inputs) if call.reads else call.inputs for call in calls
+        binder.arrays(call.inputs, len(calls) == 1) if call.reads else call.inputs for call in calls
     ]
     if merger is None or len(calls) == 1:
         outputs = run(inputs[0], binder.targets(first.out) if first.out else None)

@@ -33,3 +33,15 @@ class Chore(Generic[T]):
         finally:
             if self.future.done():
                 self.thread.join()
+
+
+class Chores:
+    """An engine's chores, so that closing can wait for them. Use it inside the monitor."""
+
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
+
+    def start(self, name: str, action: Callable[[], T]) -> Chore[T]:
+        chore = Chore(name, action)
+        self.threads = [*filter(threading.Thread.is_alive, self.threads), chore.thread]
+        return chore

@@ -1,5 +1,6 @@
 """A device's worker threads. Each takes its next job itself, so a busy loop never idles a core."""
 
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -8,11 +9,13 @@ from .._monitor import monitor
 from .job import Job
 from .yielding import YieldingThread
 
+_numbers = itertools.count(1)
+
 
 class Crew:
     """Threads are started as they are needed. Call its methods inside the monitor."""
 
-    def __init__(self, take: Callable[[], Job | None], finish: Callable[[Job], None]) -> None:
+    def __init__(self, take: Callable[[int], Job | None], finish: Callable[[Job], None]) -> None:
         self.threads: list[threading.Thread] = []
         self._take = take
         self._finish = finish
@@ -43,6 +46,7 @@ class Crew:
 
     def _work(self) -> None:
         _platform.quicken_this_thread()
+        number = next(_numbers)
         bell = threading.Lock()
         bell.acquire()
         twin: YieldingThread | None = None
@@ -53,7 +57,7 @@ class Crew:
                     self._summoned = False
                 else:
                     self._finish(job)
-                job = self._take()
+                job = self._take(number)
                 if job is None:
                     if self._closed:
                         break

@@ -20,25 +20,29 @@ from .._errors import (
     Overloaded,
     RequestCancelled,
 )
+from .._profiling.events import RequestEventKind
 from .._scheduling.line import Ticket
-from .._scheduling.scheduler import Observer, Scheduler
+from .._scheduling.scheduler import Grant, Observer, Scheduler
 from .._tensors.binding import Result
 from .._tensors.buffers import unreadable
 from .._tensors.locks import release
 from .actor import Actor
 from .alarms import Alarms
+from .announcing import KINDS, announce
 from .call import Call
 from .conditions import Conditions
 from .crew import Crew
 from .job import Job
 from .statistics import BLOCKED, CANCELLED, COMPLETED, EXPIRED, FAILED, OUTSIDE, RUNNING, WAITING
 
+_STOPPED = InferenceError("the run was stopped")
+
 
 class Dispatcher(Observer):
-    def __init__(self, slots: int, alarms: Alarms) -> None:
-        self.scheduler = Scheduler(slots, self)
+    def __init__(self, slots: int, alarms: Alarms, *, preemptive: bool) -> None:
+        self.scheduler = Scheduler(slots, self, preemptive=preemptive)
         self.crew = Crew(self._take, self._finish)
-        self._alarms = alarms
+        self.alarms = alarms
         self._conditions = Conditions(alarms)
 
     def submit(self, call: Call, wait: bool) -> None:
@@ -53,7 +57,7 @@ class Dispatcher(Observer):
             )
         actor.calls[call] = None
         if call.deadline != math.inf:
-            call.alarm = self._alarms.set(call.deadline, functools.partial(self._expire, call))
+            call.alarm = self.alarms.set(call.deadline, functools.partial(self._expire, call))
         if call.cancel_when:
             self._conditions.watch(call)
         if is_full:
@@ -89,9 +93,15 @@ class Dispatcher(Observer):
         timeout = call.deadline - call.made_at
         self._end(call, DeadlineExceeded(f"the request could not finish within {timeout:.3g} s"))
 
+    def preempted(self, grant: Grant) -> None:
+        _announce_all(grant, "preempted")
+
+    def resumed(self, grant: Grant) -> None:
+        _announce_all(grant, "resumed")
+
     def _admit(self, call: Call) -> None:
         if not (call.reads or call.out):
-            self._enqueue(call)
+            self.enqueue(call)
             return
         granted = functools.partial(self._enqueue_if_unblocked, call)
         call.claims = [buffer._lock.claim(call, False, granted) for buffer in call.reads] + [
@@ -108,9 +118,12 @@ class Dispatcher(Observer):
                 self._end(call, unreadable(claim.lock.failure))
                 return
         if all(claim.granted for claim in call.claims):
-            self._enqueue(call)
+            self.enqueue(call)
 
-    def _enqueue(self, call: Call) -> None:
+    def enqueue(self, call: Call) -> None:
+        if call.actor.turnstile and not call.actor.turnstile.lets_in(call):
+            self._move(call, BLOCKED)
+            return
         now = monotonic()
         if call.deadline <= now or not self.scheduler.add(call, now):
             self.hopeless(call)
@@ -124,11 +137,12 @@ class Dispatcher(Observer):
         if self.scheduler.is_ready():
             self.crew.summon()
 
-    def _take(self) -> Job | None:
-        grant = self.scheduler.take(monotonic())
+    def _take(self, worker: int) -> Job | None:
+        now = monotonic()
+        grant = self.scheduler.take(now)
         if grant is None:
             return None
-        job = Job(grant)
+        job = Job(grant, worker, now)
         for call in job.calls:
             call.job = job
             self._move(call, RUNNING)
@@ -147,27 +161,26 @@ class Dispatcher(Observer):
             actor.tally.runs += 1
             actor.tally.busy_seconds += job.seconds * grant.width
         job.finish()
+        if type(job.error) is InferenceError and len(job.calls) == 1 and not job.stopped:
+            actor.errors.add(str(job.error))
         for position, call in enumerate(job.calls):
+            if call.state == RUNNING and not job.results and (job.starved or len(job.calls) > 1):
+                # Alone, each member of a failed batch gets its own result or its own error.
+                call.job, call.has_starved = None, job.starved
+                call.pool = call.pool if job.starved else None
+                self.enqueue(call)
+                continue
+            if call.state == RUNNING:
+                self._end(call, job.results[position] if job.results else job.error or _STOPPED)
             call.job = None
-            if call.state != RUNNING:
-                self._let_go(call)
-            elif job.results:
-                self._end(call, job.results[position])
-            elif job.starved:
-                call.has_starved = True
-                self._enqueue(call)
-            elif len(job.calls) > 1:  # Alone, each gets its own result or its own error.
-                call.pool = None
-                self._enqueue(call)
-            else:
-                self._end(call, job.error or InferenceError("the run was stopped"))
+            self._let_go(call)
 
     def _end(self, call: Call, outcome: Result | AsyncEdgeError) -> None:
         call.outcome, call.cancel_when = outcome, None
         actor = call.actor
         del actor.calls[call]
         if call.alarm:
-            self._alarms.cancel(call.alarm)
+            self.alarms.cancel(call.alarm)
             call.alarm = None
         for waiter in call.waiters:
             waiter.wake()
@@ -186,6 +199,8 @@ class Dispatcher(Observer):
         """Once the request has ended and native code is done with its memory."""
         claims = call.claims
         call.inputs, call.reads, call.out, call.claims = [], (), None, ()
+        if call.actor.turnstile:
+            call.actor.turnstile.leave(call)
         if claims:
             release(claims, call.outcome if isinstance(call.outcome, AsyncEdgeError) else None)
 
@@ -195,11 +210,19 @@ class Dispatcher(Observer):
         counts[before] -= 1
         counts[state] += 1
         was_queued, is_queued = BLOCKED <= before <= WAITING, BLOCKED <= state <= WAITING
+        if call.actor.listeners and not (was_queued and is_queued):
+            announce(call, KINDS[state], monotonic(), call.job.facts if call.job else None)
         if was_queued != is_queued:
             door, priority = call.actor.door, call.own_priority
             door.inside[priority] = door.inside.get(priority, 0) + is_queued - was_queued
             while was_queued and door.outside and (admitted := door.next_in(priority)):
                 self._admit(admitted)
+
+
+def _announce_all(grant: Grant, kind: RequestEventKind) -> None:
+    for call in cast(list[Call], grant.tickets):
+        if call.actor.listeners and call.job and call.state == RUNNING:
+            announce(call, kind, monotonic(), call.job.facts)
 
 
 def _lend_priority(call: Call) -> None:

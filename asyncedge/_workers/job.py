@@ -13,29 +13,13 @@ from .._tensors.binding import Result
 from .._tensors.specs import Array
 from . import conditions
 from .call import Call, results_of
+from .op_profiles import ProfiledRun
 from .replicas import NARROW, Kind, Replica
 from .yielding import YieldingThread, cores
 
 
 class Job:
-    __slots__ = (
-        "actor",
-        "calls",
-        "continues",
-        "error",
-        "grant",
-        "kind",
-        "replica",
-        "results",
-        "seat",
-        "seconds",
-        "starved",
-        "stopped",
-        "wanted_by",
-        "yields",
-    )  # fmt: skip
-
-    def __init__(self, grant: Grant) -> None:
+    def __init__(self, grant: Grant, worker: int, now: float) -> None:
         """Inside the monitor."""
         self.grant = grant
         self.calls = cast(list[Call], grant.tickets)
@@ -43,7 +27,13 @@ class Job:
         self.yields = grant.yields and _platform.CAN_LOWER_THREADS
         self.seat = self.calls[0].seat
         self.continues = bool(self.seat and self.seat.replica)
-        self.kind = NARROW if grant.width == 1 else Kind(grant.width, self.yields)
+        self.facts = (now, len(self.calls), worker)
+        # A sequence's hidden state cannot move to a profiled instance.
+        listeners = () if self.seat else self.actor.op_profiles.listeners
+        self.op_listeners = [listener for listener in listeners if listener.samples_this_run()]
+        self.kind = NARROW
+        if grant.width > 1 or self.op_listeners:
+            self.kind = Kind(grant.width, self.yields and grant.width > 1, bool(self.op_listeners))
         self.replica = self.actor.replicas.borrow(self.kind, self.seat)
         self.actor.count_job(+1)
         if self.seat:
@@ -73,6 +63,9 @@ class Job:
                     conditions.check(call)
             if not self.stopped:
                 self.results = results_of(self.calls, functools.partial(self._run, twin))
+                if self.replica.instance.ran_asynchronously:
+                    for result in self.results:
+                        result.natively_async = True
         except (InferenceError, InputError) as error:
             self.error = type(error)(*error.args)  # Its traceback would keep the inputs alive.
         except Exception as error:  # Such as running out of memory. The worker must live on.
@@ -83,8 +76,9 @@ class Job:
         if self.kind != NARROW:
             try:
                 return self.actor.replicas.make(self.kind)
-            except (LoadError, OSError):  # More threads are a luxury.
-                self.calls[0].workload.costs.can_widen = False
+            except (LoadError, OSError) as error:  # More threads and profiling are luxuries.
+                self.actor.errors.add(f"an extra instance could not be made: {error}")
+                self.calls[0].workload.costs.can_widen &= self.kind.profiled
         return self.actor.replicas.make(NARROW)
 
     def finish(self) -> None:
@@ -92,7 +86,10 @@ class Job:
         if self.replica:
             if self.stopped:
                 self.replica.instance.rearm()
-            self.actor.replicas.give_back(self.replica, self.seat)
+            if self.replica.kind.profiled:
+                self.actor.op_profiles.give_back(self.replica)
+            else:
+                self.actor.replicas.give_back(self.replica, self.seat)
         self.actor.count_job(-1)
 
     def _run(
@@ -117,6 +114,15 @@ class Job:
             return run()
         finally:
             self.seconds = monotonic() - start
+            if self.replica.kind.profiled:
+                self._note_profile(self.replica)
+
+    def _note_profile(self, replica: Replica) -> None:
+        identifiers = tuple(call.id for call in self.calls)
+        run = ProfiledRun(self.op_listeners, identifiers, self.facts[2], monotonic())
+        replica.profiled_runs.append(run)
+        if not self.actor.traits.profiles_in_windows:
+            self.actor.op_profiles.publish(replica)
 
     def _starve(self) -> None:
         with monitor:

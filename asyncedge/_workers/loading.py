@@ -1,17 +1,20 @@
 """From a source to a program that is proven to run as it was asked to."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
 from .. import _platform
 from .._backends import source as sources
-from .._backends.choice import open_program
-from .._backends.protocol import Instance, Program, Settings
+from .._backends.protocol import Instance, OpenShape, Program, Settings
 from .._batching.declaration import Batching
 from .._batching.trials import proven_mergers
-from .._errors import LoadError
+from .._device import Device, Preference
+from .._devices.choice import DeviceChoice, open_on_device
+from .._errors import InferenceError, InputError, LoadError
 from .._tensors.binding import Binder
+from .._tensors.specs import Signature, TensorSpec
 from .route import Route
 
 
@@ -19,9 +22,11 @@ from .route import Route
 class Recipe:
     """Everything about a load but its source."""
 
+    device: DeviceChoice
     runtime: str | None
     batching: Batching | None
     float_io: bool
+    shapes: Mapping[str, OpenShape]
     settings: Settings
 
 
@@ -29,6 +34,7 @@ class Recipe:
 class Loaded:
     program: Program
     first: Instance
+    device: Device
     routes: list[Route]
 
     def close(self) -> None:
@@ -39,7 +45,7 @@ class Loaded:
 def load(source: sources.ModelSource, path: Path | None, recipe: Recipe) -> Loaded:
     try:
         return _load(sources.read(source, path), recipe)
-    except LoadError as error:
+    except (LoadError, InputError) as error:
         message = f"cannot load {str(path)!r}" if path else "cannot load the model"
         raise LoadError(f"{message}: {error}") from error.__cause__
     finally:
@@ -47,17 +53,79 @@ def load(source: sources.ModelSource, path: Path | None, recipe: Recipe) -> Load
 
 
 def _load(source: sources.Source, recipe: Recipe) -> Loaded:
-    program, first = open_program(source, recipe.runtime, recipe.settings)
-    loaded = Loaded(program, first, [])
+    loaded = Loaded(*open_on_device(source, recipe.device, recipe.runtime, recipe.settings), [])
     try:
-        binders = [Binder(signature, recipe.float_io) for signature in program.signatures]
-        mergers = None
-        if recipe.batching and recipe.batching.max_size > 1:
-            mergers = proven_mergers(recipe.batching, program, first, binders)
-        for index, signature in enumerate(program.signatures):
-            merger = mergers[index] if mergers else None
-            loaded.routes.append(Route(signature, program.traits, binders[index], merger))
+        loaded.routes.extend(_routes(loaded.program, loaded.first, recipe))
     except BaseException:
         loaded.close()
         raise
     return loaded
+
+
+def _routes(program: Program, instance: Instance, recipe: Recipe) -> list[Route]:
+    inputs = {name for signature in program.signatures for name in signature.inputs}
+    weights = {n: x for n, x in recipe.settings.weights.items() if n not in program.used_weights}
+    for option, names in ("shapes", recipe.shapes), ("weights", weights):
+        if unknown := sorted(set(names) - inputs):
+            raise LoadError(f"`{option}` names {unknown}, and its inputs are {sorted(inputs)}")
+    signatures = [_reshaped(s, recipe.shapes, program, instance) for s in program.signatures]
+    binders = [Binder(s, recipe.float_io, weights, program.space) for s in signatures]
+    mergers = None
+    if recipe.batching and recipe.batching.max_size > 1:
+        if weights:
+            raise LoadError("it cannot be batched: some of its inputs are bound to `weights`")
+        mergers = proven_mergers(recipe.batching, program.traits, instance, binders)
+    routes = [
+        Route(binder, program, mergers[index] if mergers else None)
+        for index, binder in enumerate(binders)
+    ]
+    for route in routes:
+        route.costs.can_widen &= recipe.settings.preference == Preference.FAST_SINGLE_ANSWER
+    return routes
+
+
+def _reshaped(
+    signature: Signature, shapes: Mapping[str, OpenShape], program: Program, instance: Instance
+) -> Signature:
+    """With the input shapes that the user gave, and the output shapes that follow from them."""
+    if shapes.keys().isdisjoint(signature.inputs):
+        return signature
+    declared = list(signature.inputs.values())
+    inputs = [attrs.evolve(spec, shape=shapes.get(spec.name, spec.shape)) for spec in declared]
+    for before, after in zip(declared, inputs, strict=True):
+        _check_reshape(before, after, program)
+    trial = [
+        tuple(
+            new or old
+            for new, old in zip(
+                after.shape or (), before.smallest_shape or after.smallest_shape, strict=True
+            )
+        )
+        for before, after in zip(declared, inputs, strict=True)
+    ]
+    try:
+        found = instance.output_shapes(signature, trial)
+    except InferenceError as error:
+        raise LoadError(f"it cannot take inputs of the shapes {trial}: {error}") from None
+    is_open = any(None in (spec.shape or ()) for spec in inputs)
+    outputs = [
+        attrs.evolve(spec, shape=shape and (None,) * len(shape) if is_open else shape)
+        for spec, shape in zip(signature.outputs.values(), found, strict=True)
+    ]
+    return Signature(signature.key, signature.index, inputs, outputs)
+
+
+def _check_reshape(before: TensorSpec, after: TensorSpec, program: Program) -> None:
+    shape: Sequence[object] = after.shape or ()
+    if not all(size is None or (isinstance(size, int) and size > 0) for size in shape):
+        raise LoadError(f"a shape has a positive integer or None for each axis, got {shape}")
+    if before.shape is not None and len(shape) != len(before.shape):
+        raise LoadError(f"input {before.name!r} has {len(before.shape)} axes, got {shape}")
+    changed = [
+        old for old, new in zip(before.shape or (), shape, strict=False) if old not in (None, new)
+    ]
+    if changed and not program.traits.resizes_fixed_axes:
+        raise LoadError(
+            f"input {before.name!r} has shape {before.shape}, and {program.runtime} cannot resize "
+            "a fixed axis; export the model with that axis dynamic"
+        )

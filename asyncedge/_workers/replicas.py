@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _platform
 from .._backends.protocol import Instance, Program
@@ -13,19 +13,22 @@ class Kind(NamedTuple):
     threads: int = 1
     lowered: bool = False
     """Its pool threads give way to other work."""
+    profiled: bool = False
 
 
 NARROW = Kind()
 
 
 class Replica:
-    __slots__ = ("has_state", "instance", "kind")
+    __slots__ = ("has_state", "instance", "kind", "profiled_runs")
 
     def __init__(self, instance: Instance, kind: Kind) -> None:
         self.instance = instance
         self.kind = kind
         self.has_state = False
         """A run has left hidden state in it."""
+        self.profiled_runs: list[Any] = []
+        """Those whose op timings it still holds."""
 
 
 class Seat:
@@ -61,7 +64,7 @@ class Replicas:
 
     def make(self, kind: Kind) -> Replica:
         with _platform.lowering_new_threads() if kind.lowered else contextlib.nullcontext():
-            return Replica(self.program.instantiate(kind.threads), kind)
+            return Replica(self.program.instantiate(kind.threads, kind.profiled), kind)
 
     def give_back(self, replica: Replica, seat: Seat | None = None) -> None:
         if seat in self.seats:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import AsyncEdgeError
 from .._monitor import monitor
 from .._scheduling.scheduler import Scheduler
+from .announcing import announce
 from .call import Call, results_of
 from .statistics import COMPLETED, Tally
 
@@ -66,6 +67,11 @@ class Shortcut:
         for member in calls or (call,):
             tally.counts[COMPLETED] += 1
             tally.note_latency(end - member.made_at)
+        if call.actor.listeners:
+            for member in calls or (call,):
+                announce(member, "queued", member.made_at, None)
+                for kind in ("started", "finished"):
+                    announce(member, kind, end, (start, len(calls or (call,)), 0))
 
     def _batch(self, head: Call, now: float) -> list[Call]:
         calls, room = [head], head.workload.costs.max_rows - head.workload.rows

@@ -19,6 +19,7 @@ class Builder:
     def __init__(self, weights_outside=False):
         self.buffers, self.codes, self.graphs, self.signatures = [b""], [], [], []
         self.weights_outside = weights_outside
+        self.extra = {}
 
     def graph(self):
         self.graphs.append(Graph(self, len(self.graphs)))
@@ -45,7 +46,7 @@ class Builder:
         ]
         graphs = [graph.table() for graph in self.graphs]
         root = {0: Scalar(3), 1: codes, 2: graphs, 4: buffers, 7: self.signatures or None}
-        return build_prefix(root, b"TFL3")
+        return build_prefix(root | self.extra, b"TFL3")
 
 
 class Graph:

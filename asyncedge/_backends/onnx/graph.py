@@ -28,7 +28,10 @@ _SIZING_OPERANDS = {
 @attrs.define
 class Graph:
     op_types: set[str] = attrs.Factory(set)
+    initializers: dict[str, str | None] = attrs.Factory(dict)
+    """The main graph's weights, each with its side file if it is in one."""
     side_files: set[str] = attrs.Factory(set)
+    """Those of all other tensors."""
     unranked: set[str] = attrs.Factory(set)
     """The inputs and outputs that declare no shape. The runtime reports them as scalars."""
     predictable: bool = True
@@ -130,7 +133,11 @@ def _visit_graph(message: memoryview, graph: Graph, depth: int) -> None:
         raise _damaged(f"its graphs nest more than {_MAX_NESTING} deep")
     constants = {"", *_texts(message, _Graph.INITIALIZER, _Tensor.NAME)}
     for tensor in _find(message, _Graph.INITIALIZER):
-        _visit_tensor(tensor, graph)
+        files = _side_files(tensor)
+        if depth:
+            graph.side_files.update(files)
+        else:
+            graph.initializers["".join(_texts(tensor, _Tensor.NAME))] = next(iter(files), None)
     for node in _find(message, _Graph.NODE):
         _visit_node(node, graph, constants, depth)
 
@@ -158,11 +165,12 @@ def _visit_node(node: memoryview, graph: Graph, constants: set[str], depth: int)
             if number in (_Attribute.GRAPH, _Attribute.GRAPHS):
                 _visit_graph(value, graph, depth + 1)
             elif number in (_Attribute.TENSOR, _Attribute.TENSORS):
-                _visit_tensor(value, graph)
+                graph.side_files.update(_side_files(value))
 
 
-def _visit_tensor(tensor: memoryview, graph: Graph) -> None:
+def _side_files(tensor: memoryview) -> list[str]:
     key, value = 1, 2
-    for pair in _find(tensor, _Tensor.EXTERNAL_DATA):
-        if _texts(pair, key) == ["location"]:
-            graph.side_files.update(_texts(pair, value))
+    pairs = _find(tensor, _Tensor.EXTERNAL_DATA)
+    return [
+        file for pair in pairs if _texts(pair, key) == ["location"] for file in _texts(pair, value)
+    ]

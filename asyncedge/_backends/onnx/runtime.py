@@ -1,82 +1,124 @@
-"""The ONNX Runtime back end."""
+"""The ONNX Runtime back end: what a model's instances share."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ... import _platform
-from ..._errors import InferenceError, InputError, LoadError
-from ..._tensors import memory
-from ..._tensors.specs import DEFAULT_SIGNATURE, STRING, Array, Signature, TensorSpec
-from ..protocol import Instance, Program, Settings, Traits, import_runtime
+from ..._errors import DeviceError, LoadError, Unsupported
+from ..._tensors.resident import home_of
+from ..._tensors.specs import DEFAULT_SIGNATURE, Signature
+from ..placement import Placement, provider_name
+from ..protocol import Instance, Memory, Program, Settings, Traits
 from ..source import Source
-from .graph import Graph, read_graph
+from . import providers
+from .graph import read_graph
+from .instance import FATAL_ONLY, OnnxInstance
+from .profiler import ProfiledInstance
+from .values import spec_of
 
-_FATAL_ONLY = 4
 _OPTIMIZED = "model.onnx"
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 def load(source: Source, settings: Settings) -> Program:
-    return _OnnxProgram(source, settings)
+    return OnnxProgram(source, settings)
 
 
-def import_onnxruntime() -> Any:
-    # The official wheels report to Microsoft unless this is set before they start.
-    private = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
-    with _platform.muted_c_stderr:
-        onnxruntime = import_runtime("onnxruntime", "onnxruntime")
-    if private:  # The application may have imported it earlier.
-        onnxruntime.disable_telemetry_events()
-    return onnxruntime
-
-
-class _OnnxProgram(Program):
+class OnnxProgram(Program):
     runtime = "onnxruntime"
 
     def __init__(self, source: Source, settings: Settings) -> None:
         graph = read_graph(source.content)
-        self.module = import_onnxruntime()
+        self.module = providers.import_onnxruntime()
         self._source: Source | None = source
-        key = [self.runtime, self.module.__version__, source.digest()]
-        key += [_side_file_digest(name, source) for name in sorted(graph.side_files)]
+        self._settings = settings
+        self.device = device = settings.device
+        self.on_cpu = device.kind == "cpu"
+        self.home = home_of(device._hardware)
+        if isinstance(settings.custom_ops, Mapping):
+            raise Unsupported("custom_ops for an .onnx model lists the paths of libraries")
+        self._weights = {
+            name: self.module.OrtValue.ortvalue_from_numpy(array)
+            for name, array in settings.weights.items()
+            if name in graph.initializers
+        }
+        self._outside_weights = [name for name in self._weights if graph.initializers[name]]
+        self.used_weights = set(self._weights)
+        side_files = graph.side_files | {
+            file for name, file in graph.initializers.items() if file and name not in self._weights
+        }
+        self._has_side_files = bool(side_files)
         self._optimized = None
+        key = [self.runtime, self.module.__version__, source.digest(), repr(settings.options)]
+        key += [_digest(source.side_file(name)) for name in sorted(side_files)]
         try:
-            self._optimized = settings.cache.fetch(key, self._optimize)
-            session = self._new_session(threads=1)
+            # A graph that was optimized for other weights, ops or devices may not be saved.
+            if self.on_cpu and not (self._weights or settings.custom_ops):
+                self._optimized = settings.cache.fetch(key, self._optimize)
+            session = self.new_session(threads=1)
         except LoadError:  # Not every graph survives being saved. If it is at fault, this says so.
             self.close()
-            session = self._new_session(threads=1)
+            session = self.new_session(threads=1)
         self._shared_session = session
         if self._optimized:
             self._source = None
         try:
-            inputs = [_spec(value, graph, "input") for value in session.get_inputs()]
-            outputs = [_spec(value, graph, "output") for value in session.get_outputs()]
-        except LoadError:
+            self._describe(session, graph.unranked)
+        except BaseException:
             self.close()
             raise
-        self.signatures = [Signature(DEFAULT_SIGNATURE, 0, inputs, outputs)]
-        self.only_tensors = all(value.type.startswith("tensor(") for value in session.get_outputs())
         dynamic = min((op for op in graph.op_types if op.startswith("DynamicQuantize")), default="")
         self.traits = Traits(
             stoppable=True,
-            predictable=graph.predictable,
+            predictable=graph.predictable and self.on_cpu,
             mixes_rows=f"it is dynamically quantized: {dynamic} takes one scale from all rows"
             if dynamic
             else None,
+            takes_run_options=True,
+            profiles=True,
+            profiles_in_windows=True,
         )
+
+    def _describe(self, session: Any, unranked: set[str]) -> None:
+        inputs = [spec_of(value, unranked, "input") for value in session.get_inputs()]
+        outputs = [spec_of(value, unranked, "output") for value in session.get_outputs()]
+        self.signatures = [Signature(DEFAULT_SIGNATURE, 0, inputs, outputs)]
+        counts: Counter[str] = Counter()
+        for part in session.get_provider_graph_assignment_info():
+            counts[provider_name(part.ep_name)] += len(part.get_nodes())
+        self.placement = Placement._of(counts)
+        if not self.on_cpu and not counts[self.device.provider]:  # The runtime itself only warns.
+            raise DeviceError(f"{self.device.name} took none of its ops")
+        self.memory_name = providers.DEVICE_MEMORY.get(self.device.provider)
+        self.space = self.memory_name and (self.runtime, self.memory_name)
+
+    def memory(self, signature: Signature) -> tuple[list[Memory], list[Memory]]:
+        needs = Memory((self.memory_name, "host") if self.memory_name else ("host",))
+        return [needs] * len(signature.inputs), [needs] * len(signature.outputs)
 
     def _options(self, threads: int) -> Any:
         options = self.module.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads
-        # Pool threads that spin between runs take cores from other models.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        entries = {
+            # Pool threads that spin between runs take cores from other models.
+            "session.force_spinning_stop": "1",
+            "session.record_ep_graph_assignment_info": "1",
+        }
+        for key, value in self._settings.options.items():
+            if "." not in key:
+                try:
+                    setattr(options, key, value)
+                except (AttributeError, TypeError):
+                    raise LoadError(f"SessionOptions takes no {key} of {value!r}") from None
+            elif not key.startswith("provider."):
+                entries[key] = providers.as_text(value)
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
         return options
 
     def _optimize(self, folder: Path) -> None:
@@ -90,140 +132,61 @@ class _OnnxProgram(Program):
             options.add_session_config_entry(key, value)
         self._open_source(options)
 
-    def _open_source(self, options: Any) -> Any:
-        if self._source is None:
-            raise LoadError("its entry in the cache has been changed or removed")
-        if self._source.path:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path",
-                str(self._source.path.parent),
-            )
-        return self._open(self._source.content, options)
-
-    def _open(self, model: bytes | str, options: Any) -> Any:
-        try:
-            return self.module.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:  # Its exception classes share no base.
-            raise LoadError(str(error)) from None
-
-    def _new_session(self, threads: int) -> Any:
+    def new_session(self, threads: int, profile_prefix: Path | None = None) -> Any:
         options = self._options(threads)
+        if profile_prefix:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile_prefix)
         if not (self._optimized and self._optimized.has(_OPTIMIZED)):
             return self._open_source(options)
         options.graph_optimization_level = self.module.GraphOptimizationLevel.ORT_DISABLE_ALL
         return self._open(str(self._optimized.folder / _OPTIMIZED), options)
 
-    def instantiate(self, threads: int) -> Instance:
+    def _open_source(self, options: Any) -> Any:
+        if self._source is None:
+            raise LoadError("its entry in the cache has been changed or removed")
+        if self._has_side_files:  # The runtime trusts only those that lie beside the model's file.
+            return self._open(str(self._source.path), options)
+        return self._open(self._source.content, options)
+
+    def _open(self, model: bytes | str, options: Any) -> Any:
+        libraries = self._settings.custom_ops or []
+        try:
+            with (
+                self.turn(),
+                contextlib.nullcontext() if self.on_cpu else _platform.without_driver_chatter,
+            ):
+                for path in [libraries] if isinstance(libraries, str | os.PathLike) else libraries:
+                    options.register_custom_ops_library(os.fspath(path))
+                for name, value in self._weights.items():
+                    if name in self._outside_weights:
+                        options.add_external_initializers([name], [value])
+                    else:
+                        options.add_initializer(name, value)
+                chosen = providers.choose(self.module, options, self._settings)
+                return self.module.InferenceSession(model, options, chosen, enable_fallback=False)
+        except Exception as error:  # Its exception classes share no base.
+            raise LoadError(str(error)) from None
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.on_cpu else self.home
+
+    def instantiate(self, threads: int, profiled: bool = False) -> Instance:
+        if profiled:
+            return ProfiledInstance(self, threads)
         # A session with no pool serves any number of threads at once.
-        session = self._shared_session if threads == 1 else self._new_session(threads)
-        return _OnnxInstance(self, session)
+        return OnnxInstance(
+            self, self._shared_session if threads == 1 else self.new_session(threads)
+        )
 
     def close(self) -> None:
-        self._shared_session = None
+        with self.turn():
+            self._shared_session = None
         if self._optimized:
             self._optimized.close()
             self._optimized = None
 
 
-def _side_file_digest(name: str, source: Source) -> str:
-    if source.path is None:
-        raise LoadError(f"it keeps weights in the side file {name!r}, so load it by its path")
-    path = source.path.parent / name
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise LoadError(f"its side file {name!r} lies outside the model's folder")
-    if not os.path.isfile(path):
-        raise LoadError(f"its side file of weights {str(path)!r} is missing")
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise LoadError(f"its side file of weights cannot be read: {error}") from error
-
-
-def _spec(value: Any, graph: Graph, role: str) -> TensorSpec:
-    if not value.type.startswith("tensor(") and role == "output":
-        return TensorSpec(value.name, STRING, (None,))  # A sequence, as an array of its items.
-    element = value.type.removeprefix("tensor(").removesuffix(")")
-    try:
-        dtype = np.dtype(_NUMPY_NAMES.get(element, element))
-    except TypeError:
-        raise LoadError(f"{role} {value.name!r} is a {value.type}, which no array holds") from None
-    if value.name in graph.unranked and not value.shape:
-        return TensorSpec(value.name, dtype, None)
-    shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
-    return TensorSpec(value.name, dtype, shape)
-
-
-class _OnnxInstance(Instance):
-    def __init__(self, program: _OnnxProgram, session: Any) -> None:
-        (signature,) = program.signatures
-        self._session = session
-        self._input_names = list(signature.inputs)
-        self._output_names = list(signature.outputs)
-        self._string_inputs = [n for n, spec in signature.inputs.items() if spec.dtype == STRING]
-        self._only_tensors = program.only_tensors
-        self._can_bind = not any(
-            spec.dtype == STRING
-            for spec in (*signature.inputs.values(), *signature.outputs.values())
-        )
-        self._run_options = program.module.RunOptions()
-        self._run_options.log_severity_level = _FATAL_ONLY
-
-    def run(
-        self,
-        signature: Signature,
-        inputs: Sequence[Array],
-        out: Mapping[str, Array] | None = None,
-        priority: int = 0,
-        options: Mapping[str, object] | None = None,
-    ) -> list[Array]:
-        feed = dict(zip(self._input_names, inputs))  # noqa: B905 - a keyword triples the cost
-        for name in self._string_inputs:
-            feed[name] = _as_text(name, feed[name])
-        try:
-            if out and self._can_bind:
-                return self._run_in_place(feed, out)
-            outputs: list[Array] = self._session.run(self._output_names, feed, self._run_options)
-        except Exception as error:  # Its exception classes share no base.
-            raise InferenceError(str(error)) from None
-        if self._only_tensors:
-            return outputs
-        return [x if isinstance(x, np.ndarray) else np.fromiter(x, STRING) for x in outputs]
-
-    def _run_in_place(self, feed: dict[str, Array], out: Mapping[str, Array]) -> list[Array]:
-        binding = self._session.io_binding()
-        for name, array in feed.items():
-            binding.bind_cpu_input(name, array)
-        for name in self._output_names:
-            if name in out and name not in feed:
-                target = out[name]
-                binding.bind_output(
-                    name, "cpu", 0, target.dtype, target.shape, memory.address(target)
-                )
-            else:
-                binding.bind_output(name, "cpu")
-        self._session.run_with_iobinding(binding, self._run_options)
-        return [
-            feed[name].copy() if name in feed else out[name] if name in out else value.numpy()
-            for name, value in zip(self._output_names, binding.get_outputs(), strict=True)
-        ]
-
-    def stop(self) -> None:
-        self._run_options.terminate = True
-
-    def rearm(self) -> None:
-        self._run_options.terminate = False
-
-    def close(self) -> None:
-        self._session = None
-
-
-def _as_text(name: str, strings: Array) -> Array:
-    """ONNX strings are UTF-8, and the runtime would turn b"a" into "b'a'"."""
-    try:
-        items = [item.decode() if isinstance(item, bytes) else item for item in strings.flat]
-    except UnicodeDecodeError as error:
-        raise InputError(f"input {name!r} takes UTF-8 text ({error}); decode it first") from None
-    return np.array(items, STRING).reshape(strings.shape)
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

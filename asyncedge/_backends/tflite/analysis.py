@@ -7,7 +7,7 @@ import attrs
 
 from ..._errors import LoadError
 from ..._tensors.specs import Shape, Signature
-from ..protocol import Traits
+from ..protocol import OpenShape, Traits
 from .graph import Entry, Graph, Operator, Subgraph
 from .schema import OperatorField
 
@@ -66,6 +66,22 @@ def value_shaped_tensors(subgraph: Subgraph) -> set[int]:
     return found
 
 
+def value_shaped_outputs(entry: Entry, graph: Graph) -> list[bool]:
+    found = value_shaped_tensors(graph.subgraphs[entry.subgraph])
+    return [index in found for index in entry.outputs]
+
+
+def knowable(
+    allocated: list[Shape], signature: Signature, value_shaped: list[bool]
+) -> list[OpenShape | None]:
+    """Output shapes after an allocation, which leaves those that depend on values as they were."""
+    specs = signature.outputs.values()
+    return [
+        spec.shape if unknown else shape
+        for spec, shape, unknown in zip(specs, allocated, value_shaped, strict=True)
+    ]
+
+
 def tensors_written_in_place(subgraph: Subgraph) -> set[int]:
     """The tensors whose op is sure to fill the memory that LiteRT was given for them."""
     from_inputs = set(subgraph.inputs)
@@ -122,7 +138,7 @@ def refuse_unknown_ops(graph: Graph, provided: Collection[str] = ()) -> None:
     elif any(name.startswith("Flex") for name in unknown):
         remedy = "Flex ops need TensorFlow, so convert the model again with built-in ops only"
     else:
-        remedy = "export the model without them"
+        remedy = "give their kernels in custom_ops, or export the model without them"
     raise LoadError(f"it uses custom ops that the runtime lacks: {', '.join(unknown)}; {remedy}")
 
 

@@ -1,10 +1,23 @@
 """LiteRT's C API through ctypes. The wheel ships no headers, so the layouts are declared here."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
 import sys
-from ctypes import byref, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint32, c_void_p
+from collections.abc import Iterator
+from ctypes import (
+    byref,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint8,
+    c_uint32,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +25,8 @@ import ml_dtypes
 import numpy as np
 
 from ... import _platform
-from ..._tensors.specs import STRING, Shape
+from ..._tensors import memory
+from ..._tensors.specs import STRING, Array, Shape
 from ..protocol import RuntimeMissing, import_runtime
 
 MAX_RANK = 8
@@ -23,7 +37,8 @@ _ELEMENT_TYPES = {
     for code, element in {
         1: "float32", 2: "int32", 3: "uint8", 4: "int64", 5: STRING, 6: "bool", 7: "int16",
         8: "complex64", 9: "int8", 10: "float16", 11: "float64", 12: "complex128", 13: "uint64",
-        16: "uint32", 17: "uint16", 19: ml_dtypes.bfloat16,
+        16: "uint32", 17: "uint16", 18: ml_dtypes.int4, 19: ml_dtypes.bfloat16,
+        20: ml_dtypes.int2, 21: ml_dtypes.uint4,
     }.items()
 }  # fmt: skip
 
@@ -64,8 +79,32 @@ class SchedulingInfo(ctypes.Structure):
     )
 
 
-class _EnvironmentOption(ctypes.Structure):
-    _fields_ = (("tag", c_int64), ("kind", c_int64), ("value", c_int64))
+class _Value(ctypes.Union):
+    _fields_ = (("bool", c_bool), ("integer", c_int64), ("real", c_double), ("text", c_char_p))
+
+
+class AnyValue(ctypes.Structure):
+    _fields_ = (("type", c_int32), ("value", _Value))
+
+    @classmethod
+    def of(cls, content: int | Path) -> "AnyValue":
+        if isinstance(content, int):
+            return cls(2, _Value(integer=content))
+        return cls(8, _Value(text=bytes(content)))
+
+    @property
+    def content(self) -> object:
+        if self.type == 8:
+            return self.value.text.decode(errors="replace")
+        field = {1: "bool", 2: "integer", 3: "real"}.get(self.type)
+        return field and getattr(self.value, field)
+
+
+def memory_kind(code: int) -> str:
+    """Of a tensor buffer's type. Each API has a range of codes, for its layouts and precisions."""
+    simple = {1: "host", 2: "ahwb", 3: "ion", 4: "dmabuf", 5: "fastrpc", 6: "opengl", 7: "opengl"}
+    ranges = {1: "opencl", 2: "webgpu", 3: "metal", 4: "vulkan"}
+    return simple.get(code) or ranges.get(code // 10, "vendor")
 
 
 class Failure(Exception):
@@ -88,7 +127,6 @@ class Library:
         # Giving up the GIL can cost 5 ms to get it back, so only slow calls do.
         self._quick = ctypes.PyDLL(str(path))
         self._slow = ctypes.CDLL(str(path))
-        self.environment = self._cpu_environment()
 
     def function(self, name: str, *, slow: bool = False) -> Any:
         return getattr(self._slow if slow else self._quick, f"LiteRt{name}")
@@ -102,6 +140,25 @@ class Library:
         self.call(name, *arguments, byref(handle), slow=slow)
         return handle
 
+    def get(self, name: str, type: Any, *arguments: object) -> Any:
+        answer = type()
+        self.call(name, *arguments, byref(answer))
+        return answer.value
+
+    def memory_kind(self, buffer: c_void_p) -> str:
+        return memory_kind(self.get("GetTensorBufferType", c_int32, buffer))
+
+    @contextlib.contextmanager
+    def locked(self, buffer: c_void_p, dtype: np.dtype[Any], write: bool) -> Iterator[Array]:
+        """A view of one of LiteRT's own tensor buffers, once its device is done with it."""
+        type, address = TensorType(), c_void_p()
+        self.call("GetTensorBufferTensorType", buffer, byref(type))
+        self.call("LockTensorBuffer", buffer, byref(address), int(write), slow=True)
+        try:
+            yield memory.at(address.value or 0, type.layout.shape, dtype)
+        finally:
+            self.call("UnlockTensorBuffer", buffer, slow=True)
+
     def destroy(self, kind: str, handle: c_void_p, *, slow: bool = False) -> None:
         self.function(f"Destroy{kind}", slow=slow)(handle)
 
@@ -111,8 +168,7 @@ class Library:
             "CreateTensorBufferFromHostMemory", byref(type), c_void_p(address), c_size_t(size), None
         )
 
-    def add_options(self, options: c_void_p, identifier: str, values: dict[str, str]) -> None:
-        text = "".join(f"{key} = {value}\n" for key, value in values.items())
+    def add_options(self, options: c_void_p, identifier: str, text: str) -> None:
         libc = _platform.libc()
         libc.strdup.restype = c_void_p
         owned = c_void_p(libc.strdup(text.encode(errors="surrogateescape")))
@@ -125,14 +181,6 @@ class Library:
         _platform.libc().free(text)
         self.call("CompiledModelClearErrors", compiled)
         return messages.strip()
-
-    def _cpu_environment(self) -> c_void_p:
-        integer, accelerators, cpu, log_severity, silent = 2, 24, 1, 25, 4
-        options = (_EnvironmentOption * 2)(
-            _EnvironmentOption(log_severity, integer, silent),
-            _EnvironmentOption(accelerators, integer, cpu),
-        )
-        return self.create("CreateEnvironment", len(options), options)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from typing import TypeVar
 import attrs
 
 from ..._errors import LoadError
+from ..._tensors.inputs import kind_of
 from ..._tensors.specs import DEFAULT_SIGNATURE, Quantization, Shape, Signature, TensorSpec
 from .flatbuffer import Reader, Table, damaged
 from .schema import (
@@ -204,7 +205,7 @@ def _specs(named: list[tuple[str, int]], subgraph: Subgraph, role: str) -> list[
         if tensor.type not in ELEMENT_TYPES:
             raise LoadError(f"{role} {name!r} has element type {tensor.type}, which no array holds")
         dtype = ELEMENT_TYPES[tensor.type]
-        quantization = _quantization(tensor) if dtype.kind in "iu" else None
+        quantization = _quantization(tensor) if kind_of(dtype) == "i" else None
         specs[name] = TensorSpec(name, dtype, tensor.declared_shape, quantization)
     return list(specs.values())
 

@@ -1,23 +1,29 @@
 """The classic Interpreter back end, from `ai_edge_litert` or `tflite_runtime`."""
 
+import contextlib
 import importlib.util
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ... import _platform
-from ..._errors import InferenceError, LoadError
+from ..._errors import InferenceError, LoadError, Unsupported
+from ..._tensors import packing
+from ..._tensors.resident import home_of
 from ..._tensors.specs import STRING, Array, Shape, Signature
-from ..protocol import Instance, Program, RuntimeMissing, Settings, import_runtime
+from ..placement import Placement
+from ..protocol import Instance, OpenShape, Program, RuntimeMissing, Settings, import_runtime
 from ..source import Source
-from . import analysis, strings
-from .graph import Entry, read_graph
+from . import analysis, delegates, strings
+from .graph import Entry
+from .side_files import whole_model
 
 
 def load(source: Source, settings: Settings) -> Program:
-    return _InterpreterProgram(source)
+    return _InterpreterProgram(source, settings)
 
 
 def _import_interpreter() -> Any:
@@ -37,12 +43,28 @@ def _import_interpreter() -> Any:
 class _InterpreterProgram(Program):
     runtime = "tflite"
 
-    def __init__(self, source: Source) -> None:
-        self.graph = graph = read_graph(source.content)
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self._content, self.graph = whole_model(source)
+        graph, self._device = self.graph, settings.device
         self._module = _import_interpreter()
-        self._content = source.content
-        analysis.refuse_unknown_ops(graph)
-        self.traits = analysis.traits(graph, stoppable=False)
+        if settings.options or settings.custom_ops:
+            raise Unsupported("the Interpreter takes no options or custom_ops; LiteRT does")
+        for signature in (entry.signature for entry in graph.entries):
+            for spec in (*signature.inputs.values(), *signature.outputs.values()):
+                if spec.dtype in packing.BITS:
+                    raise Unsupported(
+                        f"the Interpreter cannot pass {spec.dtype} tensors; LiteRT can"
+                    )
+        traits = analysis.traits(graph, stoppable=False)
+        self.placement = Placement._of({"cpu": sum(len(sub.operators) for sub in graph.subgraphs)})
+        self.turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._delegates = []
+        if self._device.library:
+            self.turn = home_of(self._device._hardware)
+            self._delegates = [delegates.handle(self._module, self._device)]
+        else:
+            analysis.refuse_unknown_ops(graph)
+        self.traits = attrs.evolve(traits, predictable=traits.predictable and not self._delegates)
         # `reset_all_variables` reaches only the first subgraph's variable tensors.
         self.resets_in_place = not (
             analysis.assigns_variables(graph)
@@ -50,26 +72,30 @@ class _InterpreterProgram(Program):
         )
         probe = _InterpreterInstance(self, threads=1)
         self.signatures = [
-            analysis.with_real_output_shapes(entry, graph, probe.output_shapes(entry))
+            analysis.with_real_output_shapes(entry, graph, probe.allocated(entry))
             for entry in graph.entries
         ]
 
     def compile(self, threads: int) -> Any:
         try:
-            with _platform.muted_c_stderr:
+            with self.turn, _platform.muted_c_stderr:
                 interpreter = self._module.Interpreter(
-                    model_content=self._content, num_threads=threads
+                    model_content=self._content,
+                    num_threads=threads,
+                    experimental_delegates=self._delegates,
                 )
+                if self._delegates:
+                    self.placement = delegates.placement(interpreter, self.graph, self._device)
                 interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
             raise LoadError(textwrap.shorten(str(error), 500)) from None
         return interpreter
 
-    def instantiate(self, threads: int) -> Instance:
+    def instantiate(self, threads: int, profiled: bool = False) -> Instance:
         return _InterpreterInstance(self, threads)
 
     def close(self) -> None:
-        del self._content, self.graph
+        del self._content, self.graph, self._delegates
 
 
 class _InterpreterInstance(Instance):
@@ -86,7 +112,7 @@ class _InterpreterInstance(Instance):
         """The only way beyond the first subgraph. While one exists, the first cannot be run."""
         return self._interpreter.get_signature_runner(entry.signature.key)
 
-    def output_shapes(self, entry: Entry) -> list[Shape]:
+    def allocated(self, entry: Entry) -> list[Shape]:
         if entry.subgraph:
             by_name = self._runner(entry).get_output_details()
             details = [by_name[name] for name in entry.signature.outputs]
@@ -94,6 +120,28 @@ class _InterpreterInstance(Instance):
             by_index = {d["index"]: d for d in self._interpreter.get_output_details()}
             details = [by_index[index] for index in entry.outputs]
         return [tuple(detail["shape"].tolist()) for detail in details]
+
+    def output_shapes(
+        self, signature: Signature, shapes: Sequence[Shape]
+    ) -> list[OpenShape | None]:
+        graph = self._program.graph
+        entry = graph.entries[signature.index]
+        if entry.subgraph:  # A runner resizes only as part of a run.
+            return super().output_shapes(signature, shapes)
+        try:
+            with self._program.turn:
+                self._resize(entry, list(shapes))
+        except (RuntimeError, ValueError) as error:
+            raise InferenceError(str(error)) from None
+        value_shaped = analysis.value_shaped_outputs(entry, graph)
+        return analysis.knowable(self.allocated(entry), signature, value_shaped)
+
+    def _resize(self, entry: Entry, shapes: list[Shape]) -> None:
+        self._shapes = None  # After a failure here, the next run starts afresh.
+        for index, shape in zip(entry.inputs, shapes, strict=True):
+            self._interpreter.resize_tensor_input(index, shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
 
     def run(
         self,
@@ -106,9 +154,10 @@ class _InterpreterInstance(Instance):
         inputs = [_strings(array) if array.dtype == STRING else array for array in inputs]
         try:
             entry = self._program.graph.entries[signature.index]
-            if not entry.subgraph:
-                return self._invoke(entry, inputs)
-            outputs = self._runner(entry)(**dict(zip(signature.inputs, inputs, strict=True)))
+            with self._program.turn:
+                if not entry.subgraph:
+                    return self._invoke(entry, inputs)
+                outputs = self._runner(entry)(**dict(zip(signature.inputs, inputs, strict=True)))
             return [outputs[name] for name in signature.outputs]
         except (RuntimeError, ValueError) as error:
             raise InferenceError(str(error)) from None
@@ -117,11 +166,7 @@ class _InterpreterInstance(Instance):
         interpreter = self._interpreter
         shapes = [array.shape for array in inputs]
         if shapes != self._shapes:
-            self._shapes = None  # After a failure here, the next run starts afresh.
-            for index, shape in zip(entry.inputs, shapes, strict=True):
-                interpreter.resize_tensor_input(index, shape)
-            interpreter.allocate_tensors()
-            self._shapes = shapes
+            self._resize(entry, shapes)
         for index, array in zip(entry.inputs, inputs, strict=True):
             interpreter.set_tensor(index, array)
         interpreter.invoke()
@@ -132,7 +177,7 @@ class _InterpreterInstance(Instance):
             return [
                 np.empty(shape, spec.dtype) if 0 in shape else interpreter.get_tensor(index)
                 for index, spec, shape in zip(
-                    entry.outputs, specs, self.output_shapes(entry), strict=True
+                    entry.outputs, specs, self.allocated(entry), strict=True
                 )
             ]
 
@@ -143,7 +188,8 @@ class _InterpreterInstance(Instance):
             self._compile()
 
     def close(self) -> None:
-        self._interpreter = None
+        with self._program.turn:
+            self._interpreter = None
 
 
 def _strings(array: Array) -> Array:

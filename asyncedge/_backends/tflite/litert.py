@@ -1,26 +1,36 @@
-"""The LiteRT back end."""
+"""The LiteRT back end: what a model's instances share."""
 
 import contextlib
-import ctypes
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping
 from ctypes import c_size_t, c_void_p
 from pathlib import Path
 
-from ... import _platform
-from ..._errors import InferenceError, LoadError
-from ..._tensors import memory
-from ..._tensors.specs import Array, Shape, Signature
-from ..protocol import Instance, Program, Settings
-from ..source import Source
-from . import analysis, capi, interpreter
-from .graph import read_graph
-from .patch import patch
-from .ports import OutputOutgrown, Ports
+import attrs
 
-_CPU = 1
+from ... import _platform
+from ..._device import Preference
+from ..._errors import DeviceError, LoadError, Unsupported
+from ..._tensors import memory, packing
+from ..._tensors.resident import home_of
+from ..._tensors.specs import STRING, Signature
+from ..placement import Placement
+from ..protocol import Instance, Memory, Program, Settings
+from ..source import Source
+from . import analysis, capi, environment, interpreter, kernels
+from .graph import Graph, read_graph
+from .instance import LiteRtInstance
+from .patch import Barriers, patch
+from .profiler import OpNames
+from .side_files import whole_model
+
 _WEIGHTS = "weights.xnnpack"
+_FLOAT32, _LOW_PRIORITY = 2, 1
 
 
 def load(source: Source, settings: Settings) -> Program:
@@ -28,182 +38,198 @@ def load(source: Source, settings: Settings) -> Program:
         return LiteRtProgram(source, settings)
     except capi.Failure as failure:
         # With no compiled model there is nothing to ask why. The Interpreter tells.
-        interpreter.load(source, settings).close()
+        if not settings.custom_ops:
+            interpreter.load(source, Settings(cache=settings.cache)).close()
+        if settings.device.kind != "cpu":
+            raise DeviceError(str(failure)) from None
+        if settings.options or settings.custom_ops:
+            raise LoadError(
+                f"LiteRT refuses it with these options and kernels: {failure}"
+            ) from None
         raise LoadError(f"LiteRT refuses it ({failure}), but runtime='tflite' runs it") from None
+
+
+class Variant:
+    """The model, patched one way, as LiteRT holds it."""
+
+    def __init__(
+        self, program: "LiteRtProgram", content: bytes, graph: Graph, barriers: Barriers
+    ) -> None:
+        self.patched = patch(content, graph, barriers, own_kernels=program.functions)
+        self.names = OpNames(graph, self.patched)
+        self.kernels = {
+            name: kernels.Kernel(program.functions[op.name], op, subgraph)
+            for name, (op, subgraph) in self.patched.kernel_nodes.items()
+        }
+        self.patched.kernel_nodes.clear()  # They keep the file's bytes alive.
+        library = capi.library()
+        self.model = library.create(
+            "CreateModelFromBuffer",
+            program.environment,
+            c_void_p(memory.address(self.patched.content)),  # LiteRT does not copy it.
+            c_size_t(self.patched.content.nbytes),
+            slow=True,
+        )
+        weakref.finalize(self, library.destroy, "Model", self.model).atexit = False
 
 
 class LiteRtProgram(Program):
     runtime = "litert"
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        graph = read_graph(source.content)
-        self.library = capi.library()
-        analysis.refuse_unknown_ops(graph)
-        if any(len(t.shape) > capi.MAX_RANK for sub in graph.subgraphs for t in sub.tensors):
-            raise LoadError(f"LiteRT takes tensors of at most {capi.MAX_RANK} axes")
-        self.traits = analysis.traits(graph, stoppable=True)
-        self.signatures = [entry.signature for entry in graph.entries]
-        self.value_shaped = [
-            [index in found for index in entry.outputs]
-            for entry in graph.entries
-            for found in [analysis.value_shaped_tensors(graph.subgraphs[entry.subgraph])]
-        ]
-        patched = patch(source.content, graph, barriers=True)
-        self._content = patched.content  # LiteRT does not copy it.
-        self._nodes = [
-            {
-                f"Node number {position} ({operators[origin].name})": origin
-                for position, origin in enumerate(patched.origins[entry.subgraph])
-                if origin is not None
-            }
-            for entry in graph.entries
-            for operators in [graph.subgraphs[entry.subgraph].operators]
-        ]
-        self._weights = None
-        with contextlib.ExitStack() as resources:
-            self._model = self.library.create(
-                "CreateModelFromBuffer",
-                self.library.environment,
-                c_void_p(memory.address(self._content)),
-                c_size_t(self._content.nbytes),
-                slow=True,
-            )
-            resources.callback(self.library.destroy, "Model", self._model)
+        content, graph = whole_model(source)
+        library = capi.library()
+        self.device = settings.device
+        self.on_cpu = self.device.kind == "cpu"
+        self.home = home_of(self.device._hardware)
+        self.functions: Mapping[str, Callable[..., object]] = settings.custom_ops or {}
+        if not isinstance(self.functions, Mapping):
+            raise Unsupported("custom_ops for a .tflite model maps each op's name to a function")
+        self._settings = settings
+        self._options = environment.grouped(settings.options)
+        self._describe(graph)
+        self.instances: weakref.WeakSet[LiteRtInstance] = weakref.WeakSet()
+        self.instances_lock = threading.RLock()
+        self._profiled: Callable[[], Variant | None] = lambda: None
+        self._compiled_files: Path | None = None
+
+        with contextlib.ExitStack() as resources, self.quietly():
+            self.environment = environment.environment(self.device, settings.cache.folder)
+            self.space = None if self.on_cpu else self.environment.value
+            self._plain = Variant(self, content, graph, "paced" if self.on_cpu else "none")
             # XNNPACK would take another model's packed weights without complaint.
-            key = [
-                self.runtime,
-                self.library.version,
-                hashlib.sha256(self._content.data).hexdigest(),
-            ]
-            self._weights = settings.cache.fetch(key, self._pack_weights)
-            if self._weights:
-                resources.callback(self._weights.close)
-            with contextlib.closing(_LiteRtInstance(self, threads=1)) as probe:
-                self.signatures = [
-                    analysis.with_real_output_shapes(entry, graph, probe.allocate(entry.signature))
-                    for entry in graph.entries
-                ]
+            digest = hashlib.sha256(self._plain.patched.content.data).hexdigest()
+            key = [self.runtime, library.version, digest, repr(self._options), repr(self.device)]
+            self._entry = settings.cache.fetch(key, self._fill_cache)
+            if self._entry:
+                resources.callback(self._entry.close)
+            if self._entry and not self.on_cpu:  # The GPU's driver writes to its folder.
+                self._compiled_files = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+                shutil.copytree(self._entry.folder, self._compiled_files, dirs_exist_ok=True)
+            with contextlib.closing(LiteRtInstance(self, self._plain, 1)) as probe:
+                self._examine(probe, graph)
             self._resources = resources.pop_all()
 
-    def _pack_weights(self, folder: Path) -> None:
-        self.library.destroy("CompiledModel", self._compile(1, folder), slow=True)
+    def _describe(self, graph: Graph) -> None:
+        analysis.refuse_unknown_ops(
+            graph, [*self.functions, "DISPATCH_OP"] if self.device.library else self.functions
+        )
+        if any(len(t.shape) > capi.MAX_RANK for sub in graph.subgraphs for t in sub.tensors):
+            raise Unsupported(f"LiteRT takes tensors of at most {capi.MAX_RANK} axes")
+        traits = analysis.traits(graph, stoppable=self.on_cpu)
+        self.traits = attrs.evolve(
+            traits,
+            predictable=traits.predictable and self.on_cpu,
+            calls_python=bool(self.functions),
+            takes_run_options=True,
+            takes_annotations=True,
+            profiles=True,
+        )
+        self.signatures = [entry.signature for entry in graph.entries]
+        self.annotations = [{} for _ in graph.entries]
+        self.value_shaped = [analysis.value_shaped_outputs(entry, graph) for entry in graph.entries]
+        self._subgraphs = [entry.subgraph for entry in graph.entries]
+        types = {
+            spec.dtype
+            for s in self.signatures
+            for spec in (*s.inputs.values(), *s.outputs.values())
+        }
+        if not self.on_cpu and types & {STRING, *packing.BITS}:
+            raise DeviceError("strings and packed integers stay on the CPU")
 
-    def compile(self, threads: int) -> c_void_p:
+    def _examine(self, probe: LiteRtInstance, graph: Graph) -> None:
+        self.signatures = [
+            analysis.with_real_output_shapes(entry, graph, probe.allocate(entry.signature))
+            for entry in graph.entries
+        ]
+        self._memory = [ports.memory() for ports in probe.ports]
+        op_count = sum(len(subgraph.operators) for subgraph in graph.subgraphs)
+        self.placement = Placement._of({"cpu": op_count})
+        if not self.on_cpu:
+            added = sum(origins.count(None) for origins in self._plain.patched.origins)
+            self.placement = environment.placement(probe.compiled, self.device, op_count, added)
+            if any(
+                None in (spec.shape or ()) and unknown
+                for signature, flags in zip(self.signatures, self.value_shaped, strict=True)
+                for spec, unknown in zip(signature.outputs.values(), flags, strict=True)
+            ):
+                raise DeviceError("outputs whose shape depends on values stay on the CPU")
+
+    def quietly(self) -> contextlib.AbstractContextManager[object]:
+        """For compiling and freeing, which on an accelerator must not overlap a run."""
+        stack = contextlib.ExitStack()
+        if not self.on_cpu:
+            stack.enter_context(self.home)
+            stack.enter_context(_platform.without_driver_chatter)
+        return stack
+
+    def _fill_cache(self, folder: Path) -> None:
+        LiteRtInstance(self, self._plain, 1, build_in=folder).close()
+
+    def option_groups(
+        self, threads: int, profiled: bool, build_in: Path | None
+    ) -> environment.OptionGroups:
+        folder = build_in or self._compiled_files
         # Given a file that has changed, XNNPACK would rewrite it under those who have it mapped.
-        shared = self._weights.folder if self._weights and self._weights.has(_WEIGHTS) else None
-        return self._compile(threads, shared)
-
-    def _compile(self, threads: int, weights_folder: Path | None) -> c_void_p:
-        library = self.library
-        cpu = {"num_threads": str(threads)}
-        # LiteRT reads options line by line, and knows no escapes.
-        if weights_folder and "\n" not in str(weights_folder):
-            cpu["weight_cache_file_path"] = f'"{weights_folder / _WEIGHTS}"'
+        if not folder and not profiled and self._entry and self._entry.has(_WEIGHTS):
+            folder = self._entry.folder
+        cpu: dict[str, object] = {"num_threads": threads}
+        gpu: dict[str, object] = {"precision": _FLOAT32}
+        if self._settings.preference == Preference.LOW_POWER:
+            gpu["priority"] = _LOW_PRIORITY
+        if folder and "\n" not in str(folder) and self.on_cpu:
+            cpu["weight_cache_file_path"] = folder / _WEIGHTS
+        elif folder and "\n" not in str(folder):
+            gpu |= {"serialization_dir": folder, "model_cache_key": "model"}
         # Clustering would move the barriers aside. Mode 2 keeps errors for us to read.
-        runtime = {"disable_delegate_clustering": "true", "error_reporter_mode": "2"}
-        options = library.create("CreateOptions")
-        try:
-            library.call("SetOptionsHardwareAccelerators", options, _CPU)
-            library.add_options(options, "cpu_options", cpu)
-            library.add_options(options, "runtime_options_string", runtime)
-            with _platform.muted_c_stderr:
-                return library.create(
-                    "CreateCompiledModel", library.environment, self._model, options, slow=True
-                )
-        finally:
-            library.destroy("Options", options)
+        runtime: dict[str, object] = {
+            "disable_delegate_clustering": self.on_cpu,
+            "error_reporter_mode": 2,
+            "enable_profiling": profiled,
+        }
+        groups = {"cpu_options": cpu, "gpu_options": gpu, "runtime_options_string": runtime}
+        return groups | {name: groups.get(name, {}) | own for name, own in self._options.items()}
 
-    def explain(self, messages: str, signature: Signature) -> str:
+    def explain(self, messages: str, signature: Signature, variant: Variant) -> str:
         """LiteRT's messages on one line, with ops numbered as they are in the user's file."""
+        ops = variant.names.ops[self._subgraphs[signature.index]]
 
         def renumber(node: re.Match[str]) -> str:
-            return f"Node number {self._nodes[signature.index].get(node[0], node[1])} ({node[2]})"
+            index, type, _ = ops.get(int(node[1]), (0, "", ""))
+            return f"Node number {index} ({type})" if type == node[2] else node[0]
 
         return re.sub(r"Node number (\d+) \((\w+)\)", renumber, "; ".join(messages.splitlines()))
 
-    def instantiate(self, threads: int) -> Instance:
+    def instantiate(self, threads: int, profiled: bool = False) -> Instance:
         try:
-            return _LiteRtInstance(self, threads)
+            variant = self._profiled_variant() if profiled and self.on_cpu else self._plain
+            return LiteRtInstance(self, variant, threads, profiled=profiled)
         except capi.Failure as failure:
             raise LoadError(str(failure)) from None
 
+    def _profiled_variant(self) -> Variant:
+        """It lives only as long as its instances."""
+        variant = self._profiled()
+        if variant is None:
+            content = self._plain.patched.original()
+            variant = Variant(self, content, read_graph(content), "everywhere")
+            self._profiled = weakref.ref(variant)
+        return variant
+
+    def memory(self, signature: Signature) -> tuple[list[Memory], list[Memory]]:
+        return self._memory[signature.index]
+
+    def start_metrics(self, detail_level: int) -> None:
+        with self.quietly(), self.instances_lock:
+            for instance in self.instances:
+                start = "CompiledModelStartMetricsCollection"
+                capi.library().call(start, instance.compiled, detail_level, slow=True)
+
+    def stop_metrics(self) -> dict[str, object]:
+        with self.quietly(), self.instances_lock:
+            collected = [environment.collected_metrics(i.compiled) for i in self.instances]
+        return {name: value for metrics in collected for name, value in metrics.items()}
+
     def close(self) -> None:
         self._resources.close()
-        del self._content
-
-
-class _LiteRtInstance(Instance):
-    def __init__(self, program: LiteRtProgram, threads: int) -> None:
-        self._program = program
-        self._threads = threads
-        self._library = program.library
-        # LiteRT polls `strlen` on this string, so it needs no GIL to learn that it must stop.
-        self._stop_flag = ctypes.create_string_buffer(2)
-        self._compiled = c_void_p()
-        self._ports: list[Ports] = []
-        self.reset()
-
-    def reset(self) -> None:
-        """Only a new compiled model forgets resource variables."""
-        program = self._program
-        compiled = program.compile(self._threads)
-        self.close()
-        self._compiled = compiled
-        self._library.call(
-            "SetCompiledModelCancellationFunction",
-            compiled,
-            self._stop_flag,
-            _platform.libc().strlen,
-        )
-        self._ports = [
-            Ports(self._library, compiled, signature, value_shaped)
-            for signature, value_shaped in zip(
-                program.signatures, program.value_shaped, strict=True
-            )
-        ]
-
-    def allocate(self, signature: Signature) -> list[Shape]:
-        try:
-            return self._ports[signature.index].output_shapes(allocate=True)
-        except capi.Failure as failure:
-            raise LoadError(self._take_errors(signature) or str(failure)) from None
-
-    def _take_errors(self, signature: Signature) -> str:
-        return self._program.explain(self._library.take_errors(self._compiled), signature)
-
-    def run(
-        self,
-        signature: Signature,
-        inputs: Sequence[Array],
-        out: Mapping[str, Array] | None = None,
-        priority: int = 0,
-        options: Mapping[str, object] | None = None,
-    ) -> list[Array]:
-        ports = self._ports[signature.index]
-        while True:
-            try:
-                return ports.run(inputs, out, priority)
-            except OutputOutgrown:
-                self._library.take_errors(self._compiled)
-            except capi.Failure as failure:
-                messages = self._take_errors(signature)
-                if messages or not ports.grow_strings():
-                    raise InferenceError(messages or str(failure)) from None
-            if self._program.traits.hidden_state:
-                raise InferenceError(
-                    "an output outgrew its room, and a model with hidden state cannot be run "
-                    "again; load it with runtime='tflite'"
-                )
-
-    def stop(self) -> None:
-        self._stop_flag.value = b"!"
-
-    def rearm(self) -> None:
-        self._stop_flag.value = b""
-
-    def close(self) -> None:
-        for ports in self._ports:
-            ports.close()
-        if self._compiled:
-            self._library.destroy("CompiledModel", self._compiled, slow=True)
-        self._compiled, self._ports = c_void_p(), []
+        del self._plain

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._tensors import memory
+from ..._tensors import memory, packing
 from ..._tensors.binding import misfit
 from ..._tensors.specs import STRING, Array, Shape, Signature
+from ..protocol import Memory
 from . import capi, strings
 
 # Room for an output whose size is known only after the run. Pages cost nothing until they are
@@ -26,11 +27,12 @@ class OutputOutgrown(Exception):
 class _Port:
     """One input or output. Small tensors pass through `staging`, which stays bound."""
 
-    __slots__ = ("dtype", "handle", "library", "shape", "staging", "type")
+    __slots__ = ("codec", "dtype", "handle", "library", "shape", "staging", "type")
 
     def __init__(self, library: capi.Library, dtype: np.dtype[Any]) -> None:
         self.library = library
         self.dtype = dtype
+        self.codec = strings if dtype == STRING else packing if dtype in packing.BITS else None
         self.shape: Shape = ()
         self.type = capi.tensor_type(dtype, ())
         self.staging: Array | None = None
@@ -40,7 +42,7 @@ class _Port:
         self.unbind()
         self.shape, self.type = shape, capi.tensor_type(self.dtype, shape)
         self.staging = None
-        if self.dtype != STRING and math.prod(shape) * self.dtype.itemsize <= memory.SMALL:
+        if not self.codec and math.prod(shape) * self.dtype.itemsize <= memory.SMALL:
             self.staging = memory.aligned(shape, self.dtype)
             self.handle = self.wrap(self.staging)
 
@@ -60,91 +62,120 @@ class _Port:
             self.handle = None
 
 
-class Ports:
-    def __init__(
-        self,
-        library: capi.Library,
-        compiled: c_void_p,
-        signature: Signature,
-        value_shaped: Sequence[bool],
-    ) -> None:
-        self._library = library
-        self._compiled = compiled
-        self._index = c_size_t(signature.index)
-        self._output_names = list(signature.outputs)
-        self._inputs = [_Port(library, spec.dtype) for spec in signature.inputs.values()]
-        self._outputs = [_Port(library, spec.dtype) for spec in signature.outputs.values()]
-        self._open_ended = [
-            port
-            for port, unknown in zip(self._outputs, value_shaped, strict=True)
-            if unknown or port.dtype == STRING
-        ]
-        for port in self._open_ended:
-            port.reserve(_FIRST_CAPACITY)
-        self._shapes: list[Shape] | None = None
-        self._all_staged = False
-        self._layouts = (capi.Layout * len(self._outputs))()
-        self._input_handles = (c_void_p * len(self._inputs))()
-        self._output_handles = (c_void_p * len(self._outputs))()
-        self._scheduling = capi.SchedulingInfo(capi.SchedulingInfo.HAS_PRIORITY)
-        self._run = library.function("RunCompiledModelWithSchedulingInfo", slow=True)
-        self._arguments = (
-            compiled,
-            self._index,
-            c_size_t(len(self._inputs)),
-            self._input_handles,
-            c_size_t(len(self._outputs)),
-            self._output_handles,
-            byref(self._scheduling),
-        )
+class BasePorts:
+    ran_asynchronously = False
+
+    def __init__(self, compiled: c_void_p, signature: Signature) -> None:
+        self.library = capi.library()
+        self.signature = signature
+        self.shapes: list[Shape] | None = None
+        self.scheduling = capi.SchedulingInfo(capi.SchedulingInfo.HAS_PRIORITY)
+        self._where = (compiled, c_size_t(signature.index))
+        self._layouts = (capi.Layout * len(signature.outputs))()
+
+    def run_arguments(self, inputs: Any, outputs: Any) -> tuple[object, ...]:
+        return (*self._where, c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs)
 
     def output_shapes(self, *, allocate: bool) -> list[Shape]:
-        self._library.call(
-            "GetCompiledModelOutputTensorLayouts",
-            self._compiled,
-            self._index,
-            c_size_t(len(self._layouts)),
-            self._layouts,
-            c_bool(allocate),
-            slow=allocate,
-        )
+        arguments = (*self._where, c_size_t(len(self._layouts)), self._layouts, c_bool(allocate))
+        self.library.call("GetCompiledModelOutputTensorLayouts", *arguments, slow=allocate)
         return [layout.shape for layout in self._layouts]
 
-    def resize(self, shapes: list[Shape]) -> None:
-        self._shapes = None  # After a failure here, the next run starts afresh.
-        for position, (port, shape) in enumerate(zip(self._inputs, shapes, strict=True)):
+    def resize(self, shapes: list[Shape]) -> list[Shape]:
+        self.shapes = None  # After a failure here, the next run starts afresh.
+        for position, shape in enumerate(shapes):
             if shape:
-                self._library.call(
+                self.library.call(
                     "CompiledModelResizeInputTensorNonStrict",
-                    self._compiled,
-                    self._index,
+                    *self._where,
                     c_size_t(position),
                     (c_int32 * len(shape))(*shape),
                     c_size_t(len(shape)),
                 )
-            port.reshape(shape)
-        for port, shape in zip(self._outputs, self.output_shapes(allocate=True), strict=True):
+        output_shapes = self.output_shapes(allocate=True)
+        self.bind(shapes, output_shapes)
+        self.shapes = shapes
+        return output_shapes
+
+    def bind(self, input_shapes: list[Shape], output_shapes: list[Shape]) -> None:
+        raise NotImplementedError
+
+    def grow_strings(self) -> bool:
+        return False
+
+    def requirements(self, side: str, position: int) -> c_void_p:
+        name = f"GetCompiledModel{side}BufferRequirements"
+        return self.library.create(name, *self._where, c_size_t(position))
+
+    def memory(self) -> tuple[list[Memory], list[Memory]]:
+        return (
+            [self._memory("Input", position) for position in range(len(self.signature.inputs))],
+            [self._memory("Output", position) for position in range(len(self.signature.outputs))],
+        )
+
+    def _memory(self, side: str, position: int) -> Memory:
+        get, requirements = self.library.get, self.requirements(side, position)
+        codes = [
+            get("GetTensorBufferRequirementsSupportedTensorBufferType", c_int32, requirements, i)
+            for i in range(
+                get("GetNumTensorBufferRequirementsSupportedBufferTypes", c_int32, requirements)
+            )
+        ]
+        alignment = get("GetTensorBufferRequirementsAlignment", c_size_t, requirements)
+        return Memory(tuple(dict.fromkeys(map(capi.memory_kind, codes))), alignment)
+
+
+class Ports(BasePorts):
+    """On the CPU, where kernels read and write the callers' own arrays."""
+
+    def __init__(
+        self, compiled: c_void_p, signature: Signature, value_shaped: Sequence[bool]
+    ) -> None:
+        super().__init__(compiled, signature)
+        self._inputs = [_Port(self.library, spec.dtype) for spec in signature.inputs.values()]
+        self._outputs = [_Port(self.library, spec.dtype) for spec in signature.outputs.values()]
+        self._open_ended = [
+            port
+            for port, unknown in zip(self._outputs, value_shaped, strict=True)
+            if unknown or port.codec
+        ]
+        for port in self._open_ended:
+            port.reserve(_FIRST_CAPACITY)
+        self._all_staged = False
+        self._input_handles = (c_void_p * len(self._inputs))()
+        self._output_handles = (c_void_p * len(self._outputs))()
+        self._run = self.library.function("RunCompiledModelWithSchedulingInfo", slow=True)
+        tensors = self.run_arguments(self._input_handles, self._output_handles)
+        self._arguments = (*tensors, byref(self.scheduling))
+
+    def bind(self, input_shapes: list[Shape], output_shapes: list[Shape]) -> None:
+        for port, shape in zip(
+            self._inputs + self._outputs, input_shapes + output_shapes, strict=True
+        ):
             if port not in self._open_ended:
                 port.reshape(shape)
         self._bind_staging()
         self._all_staged = not self._open_ended and all(
             port.staging is not None for port in (*self._inputs, *self._outputs)
         )
-        self._shapes = shapes
 
     def _bind_staging(self) -> None:
         self._input_handles[:] = [port.handle for port in self._inputs]
         self._output_handles[:] = [port.handle for port in self._outputs]
 
     def run(
-        self, inputs: Sequence[Array], out: Mapping[str, Array] | None, priority: int
+        self,
+        inputs: Sequence[Array],
+        out: Mapping[str, Array] | None,
+        priority: int,
+        options: c_void_p | None,
     ) -> list[Array]:
         shapes = [array.shape for array in inputs]
-        if shapes != self._shapes:
+        if shapes != self.shapes:
             self.resize(shapes)
-        self._scheduling.priority = priority
-        if out or not self._all_staged:
-            return self._run_in_place(inputs, out or {})
+        self.scheduling.priority = priority
+        if out or options or not self._all_staged:
+            return self._run_in_place(inputs, out or {}, options)
         port: Any
         for port, array in zip(self._inputs, inputs):  # noqa: B905 - a keyword triples the cost
             port.staging[...] = array
@@ -152,11 +183,16 @@ class Ports:
             raise capi.Failure("RunCompiledModel", status)
         return [port.staging.copy() for port in self._outputs]  # type: ignore[union-attr]
 
-    def _run_in_place(self, inputs: Sequence[Array], out: Mapping[str, Array]) -> list[Array]:
-        inputs = [strings.pack(array) if array.dtype == STRING else array for array in inputs]
+    def _run_in_place(
+        self, inputs: Sequence[Array], out: Mapping[str, Array], options: c_void_p | None
+    ) -> list[Array]:
+        inputs = [
+            port.codec.pack(array) if port.codec else array
+            for port, array in zip(self._inputs, inputs, strict=True)
+        ]
         targets = [
             self._target(port, name, out.get(name))
-            for port, name in zip(self._outputs, self._output_names, strict=True)
+            for port, name in zip(self._outputs, self.signature.outputs, strict=True)
         ]
         wrapped = []
         try:
@@ -170,10 +206,14 @@ class Ports:
                 if target is not None:
                     wrapped.append(port.wrap(target))
                     self._output_handles[position] = wrapped[-1]
-            status = self._run(*self._arguments)
+            if options:
+                run = self.library.function("RunCompiledModelWithOptions", slow=True)
+                status = run(*self._arguments[:-1], options)
+            else:
+                status = self._run(*self._arguments)
         finally:
             for handle in wrapped:
-                self._library.destroy("TensorBuffer", handle)
+                self.library.destroy("TensorBuffer", handle)
             if out:
                 self._bind_staging()
         if self._open_ended:
@@ -221,8 +261,8 @@ class Ports:
 
     def _collect(self, port: _Port) -> Array:
         assert port.staging is not None
-        if port.dtype == STRING:
-            return strings.unpack(port.staging, port.shape)
+        if port.codec:
+            return np.asarray(port.codec.unpack(port.staging, port.shape, port.dtype))
         return np.ndarray(port.shape, port.dtype, port.staging).copy()
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from ..._tensors.specs import STRING
 
 class ModelField:
     VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, SIGNATURES = 0, 1, 2, 4, 7
+    EXTERNAL_GROUPS, EXTERNAL_BUFFERS = 8, 9
     LAST_KNOWN = 9
 
 
@@ -17,7 +18,7 @@ class SubgraphField:
 
 class TensorField:
     SHAPE, TYPE, BUFFER, NAME, QUANTIZATION, IS_VARIABLE = range(6)
-    SHAPE_SIGNATURE, EXTERNAL_BUFFER = 7, 10
+    SHAPE_SIGNATURE, HAS_RANK, EXTERNAL_BUFFER = 7, 8, 10
 
 
 class QuantizationField:
@@ -25,7 +26,7 @@ class QuantizationField:
 
 
 class OperatorField:
-    CODE, INPUTS, OUTPUTS, OPTIONS_TYPE, OPTIONS = range(5)
+    CODE, INPUTS, OUTPUTS, OPTIONS_TYPE, OPTIONS, CUSTOM_OPTIONS = range(6)
     LARGE_OPTIONS_OFFSET, LARGE_OPTIONS_SIZE = 9, 10
 
 
@@ -35,6 +36,10 @@ class CodeField:
 
 class BufferField:
     DATA, OFFSET, SIZE = range(3)
+
+
+class ExternalBufferField:
+    ID, GROUP, OFFSET, LENGTH = range(4)
 
 
 class SignatureField:
@@ -50,7 +55,8 @@ ELEMENT_TYPES = {
     for code, element in {
         0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: STRING, 6: "bool",
         7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64",
-        15: "uint32", 16: "uint16", 18: ml_dtypes.bfloat16,
+        15: "uint32", 16: "uint16", 17: ml_dtypes.int4, 18: ml_dtypes.bfloat16,
+        19: ml_dtypes.int2, 20: ml_dtypes.uint4,
     }.items()
 }  # fmt: skip
 BOOL = 6

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,8 @@ def pack(strings: Array) -> Array:
     return packed
 
 
-def unpack(packed: Array, shape: Shape) -> Array:
+def unpack(packed: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
     count = math.prod(shape)
     offsets = packed[4 : 4 * (count + 2)].view(np.int32).tolist()
     items = (packed[start:end].tobytes() for start, end in itertools.pairwise(offsets))
-    return np.fromiter(items, STRING, count).reshape(shape)
+    return np.fromiter(items, dtype, count).reshape(shape)

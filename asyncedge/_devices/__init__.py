@@ -1,0 +1,1 @@
+"""Finding the devices that work, and choosing among them."""

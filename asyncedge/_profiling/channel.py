@@ -1,0 +1,116 @@
+"""One subscriber's bounded channel of events."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import attrs
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .._loop import TaskWaiter, checkpoint, task_waiter
+from .._monitor import monitor
+from .events import Event
+
+
+@attrs.define(eq=False)
+class Subscription:
+    """The publisher's end. Call its methods inside the monitor."""
+
+    events: deque[Event]
+    wants: Callable[[str, object], bool]
+    """Given a model's name and its identity."""
+    ops_every: int
+    """0 for no ops."""
+    dropped: int = 0
+    runs_seen: int = 0
+    has_ended: bool = False
+    waiters: list[TaskWaiter] = attrs.Factory(list)
+
+    def publish(self, event: Event) -> None:
+        if len(self.events) == self.events.maxlen:
+            self.dropped += 1
+        self.events.append(event)
+        if self.waiters:
+            self.wake()
+
+    def samples_this_run(self) -> bool:
+        self.runs_seen += 1
+        return (self.runs_seen - 1) % self.ops_every == 0
+
+    def end(self) -> None:
+        self.has_ended = True
+        self.wake()
+
+    def wake(self) -> None:
+        for waiter in self.waiters:
+            waiter.wake()
+        self.waiters.clear()
+
+
+class Events(trio.abc.ReceiveChannel[Event]):
+    """Made by `Engine.open_events`. It works under asyncio too.
+
+    When it is full, the oldest events are dropped. Its plain methods suit any thread, and go on
+    working after it is closed.
+    """
+
+    def __init__(
+        self, subscription: Subscription, unsubscribe: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._subscription = subscription
+        self._events = subscription.events
+        self._unsubscribe = unsubscribe
+        self._closed = False
+
+    @property
+    def count(self) -> int:
+        """How many events it holds."""
+        return len(self._events)
+
+    @property
+    def dropped(self) -> int:
+        return self._subscription.dropped
+
+    def snapshot(self) -> list[Event]:
+        with monitor:
+            return list(self._events)
+
+    def drain(self) -> list[Event]:
+        with monitor:
+            events = list(self._events)
+            self._events.clear()
+        return events
+
+    def clear(self) -> None:
+        with monitor:
+            self._events.clear()
+
+    @enable_ki_protection
+    async def receive(self) -> Event:
+        """Raises `trio.EndOfChannel` once the engine has closed and all is read."""
+        subscription = self._subscription
+        if self._events or subscription.has_ended:
+            await checkpoint()
+        while True:
+            with monitor:
+                if self._closed:
+                    raise trio.ClosedResourceError("this channel of events is closed")
+                if self._events:
+                    return self._events.popleft()
+                if subscription.has_ended:
+                    raise trio.EndOfChannel
+                waiter = task_waiter()
+                subscription.waiters.append(waiter)
+            try:
+                await waiter.wait()
+            except BaseException:
+                with monitor:
+                    if waiter in subscription.waiters:
+                        subscription.waiters.remove(waiter)
+                raise
+
+    async def aclose(self) -> None:
+        """Op events that are still on their way arrive first, and can be drained afterwards."""
+        if not self._closed:
+            self._closed = True
+            await self._unsubscribe()

@@ -1,0 +1,48 @@
+"""An engine's statistics, for prometheus-client."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ._engine import Engine
+
+
+class PrometheusCollector:
+    """`prometheus_client.REGISTRY.register(PrometheusCollector(engine))`
+
+    It reads statistics when it is scraped, and costs requests nothing.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        def family(kind: Any, name: str, description: str, *labels: str) -> Any:
+            return kind(f"asyncedge_{name}", description, labels=["model", "device", *labels])
+
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        requests = family(counter, "requests", "Requests that have ended.", "outcome")
+        runs = family(counter, "runs", "Native runs. A batch is one.")
+        busy = family(counter, "busy_seconds", "Device time in runs. On the CPU, each core counts.")
+        queued = family(gauge, "queued_requests", "Requests that wait to run.")
+        running = family(gauge, "running_requests", "Requests in a run.")
+        latency = family(gauge, "latency_seconds", "Of the latest 1,024 results.", "quantile")
+        seen: Counter[str] = Counter()
+        for model in self._engine.models:
+            seen[model.name] += 1  # Prometheus refuses a scrape that has one series twice.
+            name = model.name if seen[model.name] == 1 else f"{model.name}#{seen[model.name]}"
+            labels, now = [name, model.device.name], model.statistics()
+            for outcome in ("completed", "failed", "cancelled", "expired"):
+                requests.add_metric([*labels, outcome], getattr(now, outcome))
+            runs.add_metric(labels, now.runs)
+            busy.add_metric(labels, now.busy_seconds)
+            queued.add_metric(labels, now.queued)
+            running.add_metric(labels, now.running)
+            quantiles = {"0.5": now.latency_p50, "0.95": now.latency_p95, "0.99": now.latency_p99}
+            for quantile, seconds in quantiles.items():
+                if seconds is not None:
+                    latency.add_metric([*labels, quantile], seconds)
+        yield from (requests, runs, busy, queued, running, latency)
+        yield gauge("asyncedge_cores", "The engine's core budget.", self._engine.cores)

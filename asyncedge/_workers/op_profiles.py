@@ -1,0 +1,93 @@
+"""Getting op timings out of an actor's profiled replicas, and freeing them when nobody listens."""
+
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import _platform
+from .._errors import AsyncEdgeError
+from .._monitor import monitor
+from .._profiling.channel import Subscription
+from .._profiling.events import OpEvent
+from .replicas import Replica
+
+if TYPE_CHECKING:
+    from .actor import Actor
+
+# A window of runs is read after this many seconds, or ops, since parsing it holds the GIL.
+_WINDOW_SECONDS = 0.4
+_WINDOW_OPS = 3000
+
+
+class ProfiledRun(NamedTuple):
+    listeners: list[Subscription]
+    request_ids: tuple[int, ...]
+    worker: int
+    ended_at: float
+
+
+class OpProfiles:
+    """Call its methods inside the monitor, but for `publish`."""
+
+    def __init__(self, actor: "Actor") -> None:
+        self.listeners: list[Subscription] = []
+        self._actor = actor
+        self._has_alarm = False
+
+    def publish(self, replica: Replica) -> None:
+        runs, replica.profiled_runs = replica.profiled_runs, []
+        name = self._actor.name
+        for run, timings in zip(runs, replica.instance.take_ops(), strict=False):
+            events = [OpEvent(*timing, name, run.request_ids, run.worker) for timing in timings]
+            with monitor:
+                for listener in run.listeners:
+                    for event in events:
+                        listener.publish(event)
+
+    def give_back(self, replica: Replica) -> None:
+        runs = replica.profiled_runs
+        ops = len(runs) * sum(count for _, count in self._actor.placement.breakdown)
+        is_due = runs and (ops > _WINDOW_OPS or monotonic() > runs[0].ended_at + _WINDOW_SECONDS)
+        if is_due or not self.listeners:
+            self._harvest_elsewhere([replica])
+            return
+        self._actor.replicas.idle[replica.kind].append(replica)
+        if runs and not self._has_alarm:
+            self._has_alarm = True
+            self._actor.dispatcher.alarms.set(runs[0].ended_at + _WINDOW_SECONDS, self._on_alarm)
+
+    def _on_alarm(self) -> None:
+        self._has_alarm = False
+        self.flush()
+
+    def flush(self) -> None:
+        """Publish what the idle replicas hold. With no listener left, close them too."""
+        idle = [idle for kind, idle in self._actor.replicas.idle.items() if kind.profiled]
+        if replicas := [replica for replicas in idle for replica in replicas]:
+            for replicas_of_a_kind in idle:
+                replicas_of_a_kind.clear()
+            self._harvest_elsewhere(replicas)
+
+    def _harvest_elsewhere(self, replicas: list[Replica]) -> None:
+        self._actor.count_job(+1)
+        self._actor.chores.start("profile", lambda: self._harvest(replicas))
+
+    def _harvest(self, replicas: list[Replica]) -> None:
+        try:
+            while replicas:
+                self._harvest_one(replicas.pop())
+        finally:
+            with monitor:
+                self._actor.count_job(-1)
+
+    def _harvest_one(self, replica: Replica) -> None:
+        try:
+            self.publish(replica)
+        except (AsyncEdgeError, OSError) as error:
+            self._actor.errors.add(f"op timings were lost: {error}")
+        else:
+            with monitor:
+                if self.listeners:
+                    self.give_back(replica)
+                    return
+        replica.instance.close()
+        _platform.return_free_memory()

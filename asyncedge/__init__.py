@@ -19,6 +19,9 @@ from ._model import Model
 from ._request import Request
 from ._scheduling.terms import Priority, scheduling
 from ._sequence import Sequence
+from ._streams.results import OpenStream
+from ._streams.statistics import StageStatistics
+from ._streams.stream import Stream
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
 from ._tensors.pool import BufferPool
@@ -37,6 +40,7 @@ __all__ = [
     "InputError",
     "LoadError",
     "Model",
+    "OpenStream",
     "Overloaded",
     "Priority",
     "Quantization",
@@ -45,8 +49,10 @@ __all__ = [
     "Result",
     "Sequence",
     "Signature",
+    "StageStatistics",
     "StateLost",
     "Statistics",
+    "Stream",
     "TensorBuffer",
     "TensorSpec",
     "WorkerCrashed",

@@ -1,0 +1,1 @@
+"""Pipelines of sources, functions and models, built on the engine's public names alone."""

@@ -32,9 +32,11 @@ class Offloader:
         if self._blocking is False:
             return function(*arguments)
         if self._blocking or self._calls_to_go > 0:
-            return await anyio.to_thread.run_sync(
-                self._timed, function, arguments, limiter=self._limiter
+            # In a list, because trio refuses a coroutine that comes from a thread.
+            (result,) = await anyio.to_thread.run_sync(
+                lambda: [self._timed(function, arguments)], limiter=self._limiter
             )
+            return result
         return self._timed(function, arguments)
 
     def _timed(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:

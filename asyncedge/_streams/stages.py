@@ -17,6 +17,7 @@ from .channels import Holding, Inlet, Outlet
 from .items import Item, Mark
 from .iterables import ReaderThread, drain
 from .loops import Event
+from .pace import Pace
 from .pipeline import Pipeline
 
 Skip = type[Exception] | tuple[type[Exception], ...]
@@ -60,8 +61,12 @@ class Job:
     """Set once the item before this one has all its outputs out."""
     room: Event | None = None
     waited: float = 0.0
+    ready_at: float = math.inf
+    """When it had its first output, on the loop's clock."""
 
     async def emit(self, value: object) -> None:
+        if self.ready_at == math.inf:
+            self.ready_at = self.pipeline.loop.time()
         obstacle = self.room if self.turn is None else self.turn
         if obstacle is not None:
             start = monotonic()
@@ -112,6 +117,7 @@ class _Workers:
         self._stage = stage
         self._step = stage.make_step()
         self._pipeline = pipeline
+        self._pace = Pace()
         self._inlet = inlet
         self._outlet = outlet
         self._hired = self._idle = self._finished = 0
@@ -168,12 +174,15 @@ class _Workers:
 
     async def _process_in_time(self, job: Job) -> None:
         """The timeout lets the engine refuse hopeless requests, and the scope stops all else."""
-        item = job.item
-        left = item.deadline - self._pipeline.loop.time()
-        with (
-            anyio.CancelScope(deadline=item.deadline),
-            scheduling(item.priority, left, item.group),
-            contextlib.suppress(DeadlineExceeded),
-        ):
-            return await self._step.process(job)
+        item, time = job.item, self._pipeline.loop.time
+        start = time()
+        left = item.deadline - start
+        if not self._pace.refuses(left):
+            with (
+                anyio.CancelScope(deadline=item.deadline),
+                scheduling(item.priority, left, item.group),
+                contextlib.suppress(DeadlineExceeded),
+            ):
+                await self._step.process(job)
+                return self._pace.observe(min(job.ready_at, time()) - start)
         job.drop()

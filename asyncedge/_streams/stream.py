@@ -4,7 +4,14 @@ import contextlib
 import copy
 import numbers
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+)
 from functools import partial
 from typing import Any, Generic, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
@@ -38,7 +45,7 @@ class Runnable(Protocol[T_co]):
 
 
 Branch: TypeAlias = (
-    Runnable[U] | tuple[Runnable[U], Callable[[T], object]] | Callable[[T], Awaitable[U] | U]
+    Runnable[U] | tuple[Runnable[U], Callable[[T], object]] | Callable[[T], Awaitable[U]]
 )
 Values: TypeAlias = Iterable[U] | AsyncIterable[U]
 
@@ -129,7 +136,7 @@ class Stream(Generic[T_co]):
     ) -> "Stream[tuple[T_co, U, V, W]]": ...
     @overload
     def join(
-        self, *branches: Branch[Any, T_co], **options: Unpack[Options]
+        self, *branches: Branch[Any, T_co] | Callable[[T_co], object], **options: Unpack[Options]
     ) -> "Stream[tuple[Any, ...]]": ...
     def join(self, *branches: Any, **options: Unpack[Options]) -> "Stream[Any]":
         """Run all the branches on each item at once, and yield `(item, *results)`.

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENVS := .venvs
 
-.PHONY: demo test lint bench test-tflite-runtime test-install
+.PHONY: demo test lint bench test-process test-ray test-tflite-runtime test-install
 .PRECIOUS: $(VENVS)/%/ready
 
 # One virtual environment for each set of extras.
@@ -25,6 +25,13 @@ lint: $(VENVS)/dev/ready
 
 bench: $(VENVS)/bench/ready
 	$(<D)/bin/python -m benchmarks $(ARGS)
+
+# The tests that suit any kind of worker, on the other two kinds.
+test-process: $(VENVS)/dev/ready
+	$(<D)/bin/pytest --worker process $(ARGS)
+
+test-ray: $(VENVS)/dev/ready
+	$(<D)/bin/python -m tests.isolated pytest --worker ray -W ignore $(ARGS)
 
 # tflite-runtime has wheels only up to Python 3.11.
 test-tflite-runtime: $(VENVS)/tflite+test/ready

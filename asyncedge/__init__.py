@@ -24,13 +24,16 @@ from ._errors import (
 from ._layouts import BufferRequirements, TensorRequirements
 from ._model import Model
 from ._profiling.channel import Events
-from ._profiling.events import OpEvent, RequestEvent, SpanEvent
-from ._profiling.spans import span
+from ._profiling.events import HealthEvent, OpEvent, RequestEvent, SpanEvent
+from ._profiling.spans import record_span
 from ._profiling.trace import write_trace
 from ._prometheus import PrometheusCollector
 from ._request import Request
 from ._scheduling.terms import Priority, scheduling
 from ._sequence import Sequence
+from ._streams.results import OpenStream
+from ._streams.statistics import StageStatistics
+from ._streams.stream import Stream
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
 from ._tensors.pool import BufferPool
@@ -51,12 +54,14 @@ __all__ = [
     "Engine",
     "ErrorLog",
     "Events",
+    "HealthEvent",
     "InferenceError",
     "InputError",
     "LoadError",
     "MalformedProfile",
     "Model",
     "OpEvent",
+    "OpenStream",
     "Overloaded",
     "Placement",
     "Preference",
@@ -70,8 +75,10 @@ __all__ = [
     "Sequence",
     "Signature",
     "SpanEvent",
+    "StageStatistics",
     "StateLost",
     "Statistics",
+    "Stream",
     "TensorBuffer",
     "TensorRequirements",
     "TensorSpec",
@@ -82,8 +89,8 @@ __all__ = [
     "has_hardware_acceleration",
     "open_engine",
     "placement_from_profile",
+    "record_span",
     "scheduling",
-    "span",
     "write_trace",
 ]
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -26,7 +27,8 @@ from ._profiling.channel import Events, Subscription
 from ._scheduling.terms import Priority, checked_priority
 from ._tensors.inputs import as_array
 from ._workers import loading
-from ._workers.actor import Identity
+from ._workers.identity import Identity
+from ._workers.opener import Worker
 from ._workers.roster import Roster
 from ._workers.statistics import Statistics
 
@@ -38,15 +40,20 @@ class Engine:
         cores: How many cores all its models may use together. By default, all that the process
             may use.
         cache_dir: Where compiled models are kept. By default, in the user's cache folder.
+        memory_budget: Bytes for its models' weights. Past it, idle models are unloaded.
     """
 
     def __init__(
-        self, *, cores: int | None = None, cache_dir: str | os.PathLike[str] | None = None
+        self,
+        *,
+        cores: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        memory_budget: int | None = None,
     ) -> None:
         self._cores = _platform.usable_cores() if cores is None else _counting("cores", cores)
         folder = platformdirs.user_cache_path("asyncedge") if cache_dir is None else Path(cache_dir)
         self._cache = Cache(folder.expanduser().absolute())
-        self._roster = Roster(self._cores)
+        self._roster = Roster(self._cores, _above_zero("memory_budget", memory_budget) or math.inf)
         self._models: list[Model] = []
         atexit.register(self._roster.close)
 
@@ -64,13 +71,16 @@ class Engine:
         priority: int = Priority.NORMAL,
         batching: int | Batching | None = None,
         float_io: bool = False,
-        worker: str = "thread",
+        worker: Worker = "thread",
         max_queue: int = 1024,
         preference: Preference | str = Preference.FAST_SINGLE_ANSWER,
         shapes: Mapping[str, Iterable[int | None]] | None = None,
         weights: Mapping[str, Any] | None = None,
         custom_ops: Mapping[str, Callable[..., Any]] | Iterable[str | os.PathLike[str]] = (),
         options: Mapping[str, object] | None = None,
+        idle_timeout: float | None = None,
+        watchdog: float = 300.0,
+        replicas: int | None = None,
     ) -> Model:
         """Load and compile a .tflite or .onnx model. One that cannot run fails here.
 
@@ -82,18 +92,22 @@ class Engine:
             priority: For requests that are given no other.
             batching: Declares that rows are independent, and up to how many may run as one.
             float_io: Take floats for quantized inputs, and give floats for quantized outputs.
-            worker: Where its native code runs.
+            worker: Where its native code runs: `"thread"`, `"process"` or `"ray"`.
             max_queue: How many requests of each priority may wait.
             preference: What to spend the hardware on.
             shapes: Shapes for inputs, in place of the model's own. `None` makes an axis dynamic.
             weights: Arrays for inputs that never change, and for an .onnx model's initializers.
             custom_ops: Python kernels by op name for .tflite, or libraries' paths for .onnx.
             options: The runtime's own options.
+            idle_timeout: Unload it after this many idle seconds, until it is next needed.
+            watchdog: A run that takes this many seconds counts as hung.
+            replicas: How many Ray actors serve it. By default, one for each node.
         """
         if preference not in list(Preference):
             raise InputError(f"preference is one of {[*map(str, Preference)]}, got {preference!r}")
-        if worker != "thread":
-            raise InputError(f"worker {worker!r} is not known; models run in a 'thread'")
+        workers = ["thread", *["process"] * _platform.HAS_PROCESS_WORKERS, "ray"]
+        if worker not in workers or (replicas is not None and worker != "ray"):
+            raise InputError(f"worker is one of {workers}, and only 'ray' has replicas")
         path = path_of(source)
         if batching is not None and not isinstance(batching, Batching):
             batching = Batching(batching)
@@ -114,18 +128,20 @@ class Engine:
             float_io=float_io,
             shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
             settings=settings,
+            worker=worker,
+            replicas=None if replicas is None else _counting("replicas", replicas),
+            max_queue=_counting("max_queue", max_queue),
+            watchdog=_above_zero("watchdog", watchdog) or math.inf,
+            idle_timeout=_above_zero("idle_timeout", idle_timeout),
         )
         identity = Identity(
             name or (path.stem if path else "model"),
             checked_priority(priority),
-            _counting("max_queue", max_queue),
             recipe,
             self._roster.new_tally(),
         )
-        actor = await self._roster.hire(
-            functools.partial(loading.load, source, path, recipe), identity
-        )
-        model = Model(actor, self._roster)
+        await self._roster.hire(source, path, identity)
+        model = Model(identity, self._roster)
         with monitor:
             self._models = [*self.models, model]
         return model
@@ -150,7 +166,7 @@ class Engine:
             model: Only this model's, or those of the models of this name.
             ops: Also time each op. This slows runs and takes memory, for as long as it is asked.
             sample_every: Time the ops of only one run in this many.
-            spans: Also the `span`s of the application and its streams.
+            spans: Also the spans of the application and its streams.
             capacity: How many events to hold, before dropping the oldest.
         """
         wanted = model._actor.identity if isinstance(model, Model) else model
@@ -185,13 +201,22 @@ class Engine:
 
 
 def open_engine(
-    *, cores: int | None = None, cache_dir: str | os.PathLike[str] | None = None
+    *,
+    cores: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    memory_budget: int | None = None,
 ) -> contextlib.AbstractAsyncContextManager[Engine]:
     """Open an `Engine` for the length of an `async with` block."""
-    return Engine(cores=cores, cache_dir=cache_dir)
+    return Engine(cores=cores, cache_dir=cache_dir, memory_budget=memory_budget)
 
 
 def _counting(name: str, value: object) -> int:
     if not isinstance(value, int) or value < 1:
         raise InputError(f"{name} must be an integer of 1 or more, got {value!r}")
+    return value
+
+
+def _above_zero(name: str, value: float | None) -> float | None:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise InputError(f"{name} must be a number above 0, got {value!r}")
     return value

@@ -63,3 +63,11 @@ class MalformedProfile(AsyncEdgeError, ValueError):
 
 class EmptyProfile(AsyncEdgeError, ValueError):
     """A profile file says nothing of where ops ran."""
+
+
+class NotStarted(WorkerCrashed):
+    """The worker had died before it began the run, so another can still make it."""
+
+
+class Starved(InferenceError):
+    """A run that gave way to others was stopped for lack of time."""

@@ -9,11 +9,12 @@ from trio.lowlevel import enable_ki_protection
 from . import _layouts as layouts
 from ._backends.placement import Placement
 from ._backends.protocol import OpenShape
+from ._backends.source import ModelSource, path_of
 from ._device import Device
 from ._errors import InputError
 from ._layouts import BufferRequirements
 from ._monitor import monitor
-from ._request import Request, make, new_call
+from ._request import Request, make, new_call, submit
 from ._scheduling.terms import checked_priority
 from ._sequence import Sequence
 from ._tensors.binding import Result
@@ -21,6 +22,7 @@ from ._tensors.buffers import TensorBuffer
 from ._tensors.specs import Shape, Signature, TensorSpec
 from ._workers.actor import Actor, SignatureKey
 from ._workers.error_log import ErrorLog
+from ._workers.identity import Identity
 from ._workers.roster import Roster
 from ._workers.statistics import Statistics
 
@@ -28,9 +30,13 @@ from ._workers.statistics import Statistics
 class Model:
     """Made by `Engine.load`. Any task on any loop may use it, and `submit` suits any thread."""
 
-    def __init__(self, actor: Actor, roster: Roster) -> None:
-        self._actor = actor
+    def __init__(self, identity: Identity, roster: Roster) -> None:
+        self._identity = identity
         self._roster = roster
+
+    @property
+    def _actor(self) -> Actor:
+        return self._identity.actor
 
     @property
     def name(self) -> str:
@@ -39,7 +45,24 @@ class Model:
     @property
     def runtime(self) -> str:
         """`"litert"`, `"tflite"` or `"onnxruntime"`."""
-        return self._actor.program.runtime
+        return self._actor.runtime
+
+    @property
+    def version(self) -> int:
+        """1, and one more for each `reload`."""
+        return self._identity.version
+
+    @property
+    def concurrency(self) -> int:
+        """How many requests at once fill its device and its batches."""
+        actor = self._actor
+        return actor.dispatcher.scheduler.slots * actor.routes[0].costs.max_rows
+
+    @property
+    def pid(self) -> int | None:
+        """Of its worker process, while it has one."""
+        program = self._actor.replicas.program
+        return program.pid if program else None
 
     @property
     def device(self) -> Device:
@@ -76,12 +99,12 @@ class Model:
 
     @priority.setter
     def priority(self, priority: int) -> None:
-        self._roster.set_priority(self._actor, checked_priority(priority))
+        self._roster.set_priority(self._identity, checked_priority(priority))
 
     def statistics(self) -> Statistics:
         tally = self._actor.tally
         with monitor:
-            return tally.snapshot(tally.latencies)
+            return tally.snapshot(tally.latencies, self._actor.supervisor.health)
 
     @enable_ki_protection
     async def run(
@@ -106,7 +129,7 @@ class Model:
             wait: Whether to wait for room in a full queue, or raise `Overloaded`.
             options: The runtime's own options for this run.
         """
-        call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
+        call = new_call(self._identity.actor, inputs, signature, priority, timeout, out, options)
         return await make(call, wait)
 
     @enable_ki_protection
@@ -127,11 +150,9 @@ class Model:
         It never blocks. With `wait=True` the request itself waits for room in a full queue.
         `cancel_when` is a cheap predicate, which other threads call while it waits and runs.
         """
-        call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
+        call = new_call(self._identity.actor, inputs, signature, priority, timeout, out, options)
         call.cancel_when = cancel_when
-        with monitor:
-            call.actor.dispatcher.submit(call, wait)
-        return Request(call)
+        return Request(submit(call, wait))
 
     def open_sequence(
         self,
@@ -147,7 +168,7 @@ class Model:
             initial: Values for those inputs, by name. By default zeros, with dynamic axes of 1.
             signature: The one that its steps use, unless they name another.
         """
-        return Sequence(self._actor, state or {}, initial or {}, signature)
+        return Sequence(self._identity, state or {}, initial or {}, signature)
 
     def input_shapes(self, signature: SignatureKey = None) -> dict[str, Shape]:
         """Those of the latest request. Before the first, a dynamic axis has length 1."""
@@ -162,7 +183,7 @@ class Model:
         route = self._actor.route(signature)
         shapes = layouts.with_shapes(route, input_shapes or {})
         found = await self._actor.ask(
-            lambda instance: instance.output_shapes(route.signature, shapes)
+            lambda _, instance: instance.output_shapes(route.signature, shapes)
         )
         return dict(zip(route.signature.outputs, found, strict=True))
 
@@ -185,21 +206,29 @@ class Model:
         """Hints for an NPU's dispatch library. Changes to this dict apply from the next run."""
         if not self._actor.traits.takes_annotations:
             raise InputError(f"the {self.runtime} runtime takes no dispatch annotations")
-        return self._actor.program.annotations[self._actor.route(signature).signature.index]
+        return self._actor.annotations[self._actor.route(signature).signature.index]
 
     async def start_metrics(self, detail_level: int = 0) -> None:
         """Have the accelerator collect its own metrics, until `stop_metrics`."""
         if not isinstance(detail_level, int) or detail_level < 0:
             raise InputError(f"a detail level is an integer of 0 or more, got {detail_level!r}")
-        await self._actor.ask(lambda _: self._actor.program.start_metrics(detail_level))
+        await self._actor.ask(lambda program, _: program.start_metrics(detail_level))
 
     async def stop_metrics(self) -> dict[str, object]:
         """What the accelerator reports, by name. The CPU reports nothing."""
-        return await self._actor.ask(lambda _: self._actor.program.stop_metrics())
+        return await self._actor.ask(lambda program, _: program.stop_metrics())
+
+    async def reload(self, source: ModelSource) -> None:
+        """Swap in a new version, loaded with the same options.
+
+        Requests and sequences that the old one has are still its to answer. If the new one does
+        not load, this raises and the old one goes on serving.
+        """
+        await self._roster.hire(source, path_of(source), self._identity)
 
     async def aclose(self) -> None:
         """Cancel this model's outstanding requests, and free its memory."""
-        await self._roster.dismiss(self._actor)
+        await self._roster.dismiss(self._identity)
 
     async def __aenter__(self) -> Self:
         return self

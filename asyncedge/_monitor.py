@@ -24,6 +24,10 @@ class _Monitor:
         """
         self._deferred.append(action)
 
+    def start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._deferred.clear()
+
     def __enter__(self) -> None:
         self._lock.acquire()
 

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import functools
 import math
+import mmap
 import os
 import platform
 import re
+import signal
 import struct
 import sys
 import threading
@@ -19,7 +21,7 @@ _LINUX = sys.platform == "linux"
 _GLIBC = _LINUX and "CS_GNU_LIBC_VERSION" in os.confstr_names
 
 IS_ANDROID = hasattr(sys, "getandroidapilevel")
-CAN_LOWER_THREADS = _LINUX
+CAN_LOWER_THREADS = HAS_PROCESS_WORKERS = _LINUX
 
 
 @functools.cache
@@ -69,10 +71,10 @@ def processor() -> str:
     return " ".join([platform.machine(), *traits])
 
 
-def lower_thread(native_id: int) -> None:
-    """Make a thread give way to all others. An unprivileged process cannot undo this."""
+def lower_thread(native_id: int, niceness: int) -> None:
+    """Make a thread give way to others. An unprivileged process cannot undo this."""
     with contextlib.suppress(OSError):  # A sandbox may forbid it; the thread then takes its share.
-        os.setpriority(os.PRIO_PROCESS, native_id, 19)
+        os.setpriority(os.PRIO_PROCESS, native_id, max(niceness, os.nice(0)))
         _set_time_slice(native_id, 0.1)
 
 
@@ -110,7 +112,7 @@ def thread_cpu_seconds(thread: threading.Thread) -> float:
 
 
 @contextlib.contextmanager
-def lowering_new_threads() -> Iterator[None]:
+def lowering_new_threads(niceness: int) -> Iterator[None]:
     """Lower the native threads that this thread starts within the block, but not this thread.
 
     New threads inherit their creator's name, which is how they are found.
@@ -127,7 +129,7 @@ def lowering_new_threads() -> Iterator[None]:
         own_name.write_text(before)
     for task in tasks.iterdir():
         if _read(task / "comm").strip() == mark:
-            lower_thread(int(task.name))
+            lower_thread(int(task.name), niceness)
 
 
 class _WhileAnyoneIsInside:
@@ -204,3 +206,58 @@ def try_lock_file(descriptor: int, *, exclusive: bool) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _kilobytes(path: str, field: str) -> int:
+    found = re.search(rf"^{field}:\s+(\d+)", _read(Path(path)), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
+
+
+def private_bytes() -> int:
+    """This process's resident memory, without the files that it maps."""
+    return _kilobytes("/proc/self/status", "RssAnon")
+
+
+def reserved_bytes() -> int:
+    """What this process has allocated, touched or not."""
+    return _kilobytes("/proc/self/status", "VmData")
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def available_memory(root: Path = Path("/")) -> float:
+    """What this process can still take before it is killed, by the machine and its cgroups."""
+    room: list[float] = [_kilobytes(str(root / "proc/meminfo"), "MemAvailable") or math.inf]
+    for folder in _cgroup_folders("memory", root):
+        limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdigit() and int(limit) < total_memory():
+            # Files' pages count towards the limit too, but are given up when there is need.
+            used = re.findall(
+                r"^(?:anon|shmem|total_rss|total_shmem) (\d+)",
+                _read(folder / "memory.stat"),
+                re.MULTILINE,
+            )
+            room.append(int(limit) - sum(map(int, used)))
+    return min(room)
+
+
+def shared_memory(size: int) -> int:
+    """The descriptor of a sparse file in memory, which has no name."""
+    descriptor = os.memfd_create("asyncedge")
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def discard_pages(pages: mmap.mmap, offset: int, size: int) -> None:
+    pages.madvise(mmap.MADV_REMOVE, offset, size)
+
+
+def die_with_pipe(descriptor: int) -> None:
+    """Have the kernel kill this process when the pipe's other end closes, even if it has hung."""
+    import fcntl
+
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)

@@ -29,6 +29,8 @@ class PrometheusCollector:
         queued = family(gauge, "queued_requests", "Requests that wait to run.")
         running = family(gauge, "running_requests", "Requests in a run.")
         latency = family(gauge, "latency_seconds", "Of the latest 1,024 results.", "quantile")
+        crashes = family(counter, "crashes", "Workers that died or hung.")
+        health = family(gauge, "health", "1 for the model's present health.", "state")
         seen: Counter[str] = Counter()
         for model in self._engine.models:
             seen[model.name] += 1  # Prometheus refuses a scrape that has one series twice.
@@ -36,6 +38,8 @@ class PrometheusCollector:
             labels, now = [name, model.device.name], model.statistics()
             for outcome in ("completed", "failed", "cancelled", "expired"):
                 requests.add_metric([*labels, outcome], getattr(now, outcome))
+            crashes.add_metric(labels, now.crashes)
+            health.add_metric([*labels, now.health], 1)
             runs.add_metric(labels, now.runs)
             busy.add_metric(labels, now.busy_seconds)
             queued.add_metric(labels, now.queued)
@@ -44,5 +48,5 @@ class PrometheusCollector:
             for quantile, seconds in quantiles.items():
                 if seconds is not None:
                     latency.add_metric([*labels, quantile], seconds)
-        yield from (requests, runs, busy, queued, running, latency)
+        yield from (requests, runs, busy, queued, running, latency, crashes, health)
         yield gauge("asyncedge_cores", "The engine's core budget.", self._engine.cores)

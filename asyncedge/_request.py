@@ -42,9 +42,27 @@ def new_call(
     call = Call(actor, route, operands, reads, out, priority, group, label, now, deadline)
     if options:
         if not actor.traits.takes_run_options:
-            raise InputError(f"the {actor.program.runtime} runtime takes no options for a run")
+            raise InputError(f"the {actor.runtime} runtime takes no options for a run")
         call.options, call.pool = dict(options), None
     return call
+
+
+def submit(call: Call, wait: bool) -> Call:
+    """Return the request as it was submitted: to the next version, if its own has just retired."""
+    while True:
+        actor = call.actor
+        with monitor:
+            if not actor.closed or actor.identity.actor is actor:
+                actor.dispatcher.submit(call, wait)
+                return call
+        signature, timeout = call.route.signature, call.deadline - monotonic()
+        inputs = call.route.binder.by_name(call.inputs)
+        key = signature.key if len(actor.routes) > 1 else None
+        moved = new_call(
+            actor.identity.actor, inputs, key, call.priority, timeout, call.out, call.options
+        )
+        moved.waiters, moved.cancel_when, moved.due = call.waiters, call.cancel_when, call.due
+        call = moved
 
 
 async def make(call: Call, wait: bool) -> Result:
@@ -72,11 +90,9 @@ async def make(call: Call, wait: bool) -> Result:
         call.due = min(call.due, monotonic() + patience)
     if call.reads or call.out:
         call.refuse_if_locked_by(current_task())
-    dispatcher = call.actor.dispatcher
     call.waiters.append(waiter)
     try:
-        with monitor:
-            dispatcher.submit(call, wait)
+        call = submit(call, wait)
     except AsyncEdgeError:
         await checkpoint()  # So that retrying in a loop lets other tasks run.
         raise
@@ -84,7 +100,7 @@ async def make(call: Call, wait: bool) -> Result:
         await waiter.wait()
     except BaseException:
         with monitor:
-            dispatcher.cancel(call)
+            call.actor.dispatcher.cancel(call)
         raise
     return call.unwrap()
 

@@ -20,7 +20,8 @@ from ._tensors.buffers import TensorBuffer
 from ._tensors.inputs import check_dtype, conform
 from ._tensors.locks import BufferLock, release
 from ._tensors.specs import Array, TensorSpec
-from ._workers.actor import Actor, SignatureKey
+from ._workers.actor import SignatureKey
+from ._workers.identity import Identity
 from ._workers.route import Route
 
 
@@ -29,33 +30,45 @@ class Sequence:
 
     def __init__(
         self,
-        actor: Actor,
+        identity: Identity,
         state: Mapping[str, str],
         initial: Mapping[str, Any],
         signature: SignatureKey,
     ) -> None:
-        self._actor = actor
+        self._identity = identity
         self._signature = signature
         self._feeds = dict(state)
-        self._initial = (
-            _initial_state(actor.route(signature), state, initial) if state or initial else {}
-        )
+        self._initial = initial
         self._turn = BufferLock()
         self._closed = False
+        self._state: dict[str, Array] = {}
         self._leave_seat: Callable[[], object] = lambda: None
         self.reset()
 
     @enable_ki_protection
     def reset(self) -> None:
-        """Go back to the initial state. A step that is under way does not affect it."""
+        """Go back to the initial state. A step that is under way does not affect it.
+
+        A sequence stays with one version of its model, and moves to the newest only here.
+        """
         with monitor:
-            self._leave_seat()
-            if self._closed or self._actor.closed:
-                raise ClosedError("the sequence or its model is closed")
-            self._seat = self._actor.replicas.reserve()
-            # Deferred, because a collection may strike inside the monitor.
-            self._leave_seat = weakref.finalize(self, monitor.defer, self._seat.leave)
-        self._state = self._initial
+            actor = self._identity.actor
+            if self._closed or actor.closed:
+                raise ClosedError("the sequence is closed" if self._closed else actor.why_closed)
+            seat = actor.reserve_seat()
+        # Deferred, because a collection may strike inside the monitor.
+        leave_seat: Callable[[], object] = weakref.finalize(self, monitor.defer, seat.leave)
+        try:
+            if self._feeds or self._initial:
+                self._state = _initial_state(
+                    actor.route(self._signature), self._feeds, self._initial
+                )
+                self._initial = {name: self._state[name] for name in self._initial}
+            leave_seat, self._leave_seat = self._leave_seat, leave_seat
+            self._actor, self._seat = actor, seat
+        finally:
+            with monitor:
+                leave_seat()
         self._lost = False
 
     @enable_ki_protection

@@ -7,7 +7,7 @@ from rich.progress import Progress
 
 from .harness import console, record, show
 
-SUITES = ["cancellation", "concurrency", "priority", "batching"]
+SUITES = ["cancellation", "concurrency", "priority", "batching", "pipeline"]
 
 
 def main(chosen):

@@ -7,10 +7,11 @@ import platformdirs
 import pytest
 
 import asyncedge
-from asyncedge._workers import loading, yielding
+from asyncedge._workers import opening, yielding
 
 from .fakes import FakeProgram
 from .helpers import engine_threads
+from .isolated import is_isolated
 from .models import models_for
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,6 +25,9 @@ RUNTIMES = ["litert", "tflite", "onnxruntime"]
 
 def pytest_addoption(parser):
     parser.addoption("--only-runtime", choices=RUNTIMES, help="run only that back end's tests")
+    parser.addoption(
+        "--worker", default="thread", help="run the tests that suit any worker on this"
+    )
     parser.addoption("--no-skips", action="store_true", help="fail any test that is skipped")
 
 
@@ -36,6 +40,15 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    worker = config.getoption("--worker")
+
+    def suits_the_worker(item):
+        if item.get_closest_marker("ray"):
+            return worker == "ray"
+        suits_any = "load" in item.fixturenames and not item.get_closest_marker("thread_only")
+        return suits_any or worker == "thread"
+
+    items[:] = filter(suits_the_worker, items)
     if runtime := config.getoption("--only-runtime"):
         items[:] = [
             item
@@ -93,9 +106,12 @@ def models(runtime):
 
 
 @pytest.fixture
-def load(engine, runtime):
+def load(engine, runtime, request):
+    worker = request.config.getoption("--worker")
+    where = {"worker": worker, "replicas": 1 if worker == "ray" else None}
+
     async def load(content, engine=engine, **options):
-        model = await engine.load(content, runtime=runtime, **options)
+        model = await engine.load(content, runtime=runtime, **where, **options)
         assert model.runtime == runtime
         return model
 
@@ -111,7 +127,7 @@ def load_fake(monkeypatch, make_engine):
         program = program or FakeProgram()
         programs.append(program)
         with monkeypatch.context() as patch:
-            patch.setattr(loading, "open_on_device", lambda *_: program.opened())
+            patch.setattr(opening, "open_on_device", lambda *_: program.opened())
             model = await engine.load(b"fake", **options)
         program.batches.clear()  # Of trial runs.
         return model, program
@@ -135,3 +151,23 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster(request, private_cache):
+    """With `--worker ray`, two nodes and a head that runs nothing."""
+    if request.config.getoption("--worker") != "ray":
+        yield None
+        return
+    assert is_isolated(), "run this through tests.isolated"
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 200 * 1024**2}
+    quick_to_notice = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+    head = {"num_cpus": 0, "include_dashboard": False, "_system_config": quick_to_notice} | small
+    started = Cluster(initialize_head=True, head_node_args=head)
+    for _ in range(2):
+        started.add_node(num_cpus=8, **small)
+    started.connect()
+    yield started
+    started.shutdown()

@@ -115,7 +115,7 @@ async def test_in_and_out_of_a_model(load, models, size):
 async def test_no_copy_is_made(load, models):
     model = await load(models.subtract((1_000_000,)))
     inputs, out = model.create_input_buffers(), model.create_output_buffers()
-    instance_class = type(model._actor.program.instantiate(1))
+    instance_class = type(model._actor.replicas.program.instantiate(1))
     seen, run = [], instance_class.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(instance_class, "run", lambda *a: seen.extend([*a[2], *run(*a)]) or seen[2:])

@@ -129,7 +129,7 @@ def test_instances_share_their_weights(runtime, tmp_path, models):
         return int(re.search(r"Pss: +(\\d+)", open("/proc/self/smaps_rollup").read())[1]) / 1024
     model = trio.run(asyncedge.Engine().load, sys.argv[1])
     model.submit(numpy.ones((1, 1024))).wait()
-    program, before = model._actor.program, megabytes()
+    program, before = model._actor.replicas.program, megabytes()
     instances = [program.instantiate(threads) for threads in (1, 1, 2, 2)]
     for instance in instances:
         instance.run(program.signatures[0], [numpy.ones((1, 1024), "float32")])

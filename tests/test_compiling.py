@@ -327,7 +327,7 @@ async def test_dispatch_annotations_reach_the_runtime(load, models):
 
     async def natively(key):
         await model.run(1)
-        (instance,) = model._actor.program.instances
+        (instance,) = model._actor.replicas.program.instances
         arguments = (instance.compiled, ctypes.c_size_t(0), key)
         return capi.library().get("CompiledModelGetDispatchAnnotation", ctypes.c_char_p, *arguments)
 

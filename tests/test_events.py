@@ -252,7 +252,9 @@ async def test_a_trace(one_core, load, load_fake, models, tmp_path):
     bulk, fake = await load_fake(one_core, priority=Priority.BACKGROUND, name="bulk")
     async with one_core.open_events(ops=True, spans=True) as channel:
         held = await fake.hold(bulk, 1)
-        with asyncedge.span("prepare"), scheduling(group=object()):
+        async with asyncedge.Stream([-1]).map(abs, name="prepare").open() as items:
+            assert [item async for item in items] == [1]
+        with scheduling(group=object()):
             requests = [model.submit(random_rows(1, 64)) for _ in range(20)]
         for request in requests:
             await request.result()

@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from asyncedge import ClosedError, LoadError
-from asyncedge._workers import loading
+from asyncedge._workers import opening
 
 from .fakes import FakeProgram
 from .helpers import both_loops, engine_threads, eventually, only, python
@@ -119,7 +119,7 @@ def slow_load(monkeypatch):
         go_on.wait()
         return program.opened()
 
-    monkeypatch.setattr(loading, "open_on_device", open_program)
+    monkeypatch.setattr(opening, "open_on_device", open_program)
     return program, started, go_on
 
 

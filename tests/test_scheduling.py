@@ -160,13 +160,18 @@ async def test_a_preempted_run_goes_on_to_its_result(load_fake, one_core):
     assert fake.started == [1, 2, 3]
 
 
-async def test_only_work_that_may_be_preempted_runs_at_low_priority(load_fake, engine, monkeypatch):
-    lowered, run = [], FakeInstance.run
-    monkeypatch.setattr(FakeInstance, "run", lambda *a: lowered.append(is_lowered(0)) or run(*a))
-    model, _ = await load_fake(engine)
-    for priority in (Priority.NORMAL, Priority.BACKGROUND, Priority.URGENT, Priority.NORMAL):
-        await model.run(tag(1), priority=priority)
-    assert lowered == [False, True, False, True]
+@pytest.mark.parametrize(
+    ("priority", "urgent_model", "niceness"),
+    [(500, False, 0), (900, False, 19), (100, True, 0), (500, True, 10), (900, True, 19)],
+)
+async def test_only_work_that_may_be_preempted_gives_way(
+    load_fake, engine, monkeypatch, priority, urgent_model, niceness
+):
+    seen, run = [], FakeInstance.run
+    monkeypatch.setattr(FakeInstance, "run", lambda *a: seen.append(os.nice(0)) or run(*a))
+    await load_fake(engine, priority=Priority.URGENT if urgent_model else Priority.NORMAL)
+    await (await load_fake(engine))[0].run(tag(1), priority=priority)
+    assert seen == [max(niceness, os.nice(0))]
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a second core")

@@ -2,14 +2,16 @@
 
 import abc
 import importlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import attrs
 
+from .. import _platform
 from .._device import CPU, Device, Preference
-from .._errors import InputError, LoadError
+from .._errors import InputError, LoadError, WorkerCrashed
 from .._tensors.specs import Array, Shape, Signature
 from .cache import Cache
 from .placement import Placement
@@ -45,12 +47,23 @@ class Traits:
     """What in the graph makes one row's result depend on the others, if anything is known to."""
     calls_python: bool = False
     """A run takes the GIL, so it must not be made on a thread that may starve."""
+    is_remote: bool = False
+    """It runs in another process, which sees to `Instance.niceness` itself."""
     takes_run_options: bool = False
     takes_annotations: bool = False
     profiles: bool = False
     """It has profiled instances."""
     profiles_in_windows: bool = False
     """`Instance.take_ops` is slow, so it is called for many runs at a time."""
+
+
+class Kind(NamedTuple):
+    """Of instance."""
+
+    threads: int = 1
+    niceness: int = 0
+    """Of its pool's threads."""
+    profiled: bool = False
 
 
 class OpTiming(NamedTuple):
@@ -74,6 +87,7 @@ class Memory(NamedTuple):
 class Instance(abc.ABC):
     """A compiled model. One thread at a time uses it; only `stop` may come from another."""
 
+    niceness = 0
     ran_asynchronously = False
     """Its last run was handed to the device, without waiting for it there."""
 
@@ -127,12 +141,37 @@ class Program(abc.ABC):
     """Where its instances keep tensors on their device, if they can."""
     used_weights: Collection[str] = ()
     """The names in `Settings.weights` that it found among its constants."""
-    annotations: Sequence[dict[str, str]] = ()
+    resident_bytes = 0
+    """Roughly the memory that its weights take."""
+    side_files: Collection[Path] = ()
+    own_slots = 0
+    """How many runs it makes at once, if on hardware that is not this machine's."""
+    on_death: Callable[[WorkerCrashed], None] = staticmethod(lambda _: None)
+    pid: int | None = None
+    annotations: list[dict[str, str]] = []  # noqa: RUF012 - replaced by those that take any
     """By signature. Instances pass changes on before their next run."""
 
     @abc.abstractmethod
     def instantiate(self, threads: int, profiled: bool = False) -> Instance:
         """Compile, or raise `LoadError`. Several threads may call this at once."""
+
+    def instantiate_as(self, kind: Kind) -> Instance:
+        if not kind.niceness:
+            return self.instantiate(kind.threads, kind.profiled)
+        with _platform.lowering_new_threads(kind.niceness):
+            return self.instantiate(kind.threads, kind.profiled)
+
+    def is_alive(self) -> bool:
+        return True
+
+    def kill(self) -> None:  # noqa: B027 - only a process can be killed
+        """End every run at once, and the program with them."""
+
+    def kill_hung(self, instance: Instance) -> None:
+        self.kill()
+
+    def disown(self) -> None:  # noqa: B027
+        """In a forked child, which must not keep the parent's worker alive."""
 
     def memory(self, signature: Signature) -> tuple[list[Memory], list[Memory]]:
         """For its inputs, and for its outputs."""

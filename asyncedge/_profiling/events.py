@@ -49,11 +49,25 @@ class OpEvent:
 
 @attrs.frozen
 class SpanEvent:
-    """A stretch of the application's own work, from `span`."""
+    """A stretch of the application's own work, from `record_span`."""
 
     name: str
     time: float
     duration: float
 
 
-Event = RequestEvent | OpEvent | SpanEvent
+Health = Literal["healthy", "unhealthy", "restarting", "unloaded", "failed"]
+
+
+@attrs.frozen
+class HealthEvent:
+    """A model has crashed, hung, recovered, or been unloaded, loaded or reloaded."""
+
+    kind: Health
+    """Its health now."""
+    time: float
+    model: str
+    detail: str | None
+
+
+Event = RequestEvent | OpEvent | SpanEvent | HealthEvent

@@ -14,6 +14,7 @@ _WORTH_WIDENING = 0.4e-3
 # A first run is slow whatever the model, so it says little unless it was slower than this.
 _COLD = 20e-3
 _RUNS_BETWEEN_TRIES = 20
+_LONGEST_SPELL = 0.25
 _TRUSTED_SAMPLES = 3
 _WORTHWHILE_GAIN = 1.05
 
@@ -50,11 +51,12 @@ class Costs:
     """One signature's run time on one thread, by the number of elements in its inputs."""
 
     def __init__(self, *, predictable: bool, can_yield: bool, max_rows: int = 1) -> None:
-        self.predictable = predictable
+        self.predictable = self.may_be_brief = predictable
         self.can_yield = can_yield
         self.max_rows = max_rows
         self.can_widen = True
         self.best_rate = 0.0
+        self.measured_at = -math.inf
         # Seconds per element, by the size's octave.
         self._rates: dict[int, Estimate] = {}
 
@@ -63,6 +65,7 @@ class Costs:
         if rate is None:
             rate = self._rates[_octave(size)] = Estimate()
         rate.observe(seconds / size, now)
+        self.measured_at = now
         self.best_rate = min([rate.value for rate in self._rates.values()])
 
     def predict(self, size: int, *, at_most: bool = False) -> float:
@@ -77,6 +80,9 @@ class Costs:
             if at_most and nearest > octave:
                 size = 2 ** (nearest - 1)
         return rate.value * size
+
+    def has_samples(self) -> bool:
+        return bool(self._rates)
 
     def is_trusted(self, now: float) -> bool:
         return any(rate.is_trusted(now) for rate in self._rates.values())
@@ -120,7 +126,14 @@ class Workload:
         return self.narrow.value if self.narrow.samples else self.costs.predict(self.size)
 
     def is_known(self, now: float) -> bool:
-        """Well enough to refuse a request by. One that merges is seldom timed alone."""
+        """Well enough to refuse a request by. One that merges is seldom timed alone.
+
+        Refusals teach nothing, so after a spell with no run one request is let through.
+        """
+        if now - self.costs.measured_at > max(
+            _LONGEST_SPELL, _RUNS_BETWEEN_TRIES * self.expected()
+        ):
+            return False
         return self.narrow.is_trusted(now) or (self.pool is not None and self.costs.is_trusted(now))
 
     def gains_from(self, width: int, now: float) -> bool:
@@ -142,8 +155,8 @@ class Workload:
         self.narrow.observe(seconds, now)
         self.costs.observe(self.size, seconds, now)
         # One quick run is proof, since slower ones include waiting for the GIL.
-        self.brief |= self.costs.predictable and seconds < BRIEF
+        self.brief |= self.costs.may_be_brief and seconds < BRIEF
 
     def observe_batch(self, size: int, seconds: float, now: float) -> None:
         self.costs.observe(size, seconds, now)
-        self.brief |= self.costs.predictable and seconds < BRIEF
+        self.brief |= self.costs.may_be_brief and seconds < BRIEF

@@ -50,11 +50,12 @@ class _Lane:
 class _Level:
     """One priority. The waiting lane that has had the least device time goes next."""
 
-    __slots__ = ("backlog", "clock", "lanes", "turns")
+    __slots__ = ("backlog", "clock", "lanes", "size", "turns")
 
     def __init__(self) -> None:
         self.lanes: dict[Hashable, _Lane] = {}
         self.turns: list[tuple[float, int, _Lane]] = []
+        self.size = 0
         self.backlog = 0.0
         self.clock = 0.0
         """Where a lane that was away starts from, so that it cannot save up its share."""
@@ -93,6 +94,7 @@ class Line:
             lane.tickets.append(rank)
         lane.backlog += ticket.cost
         level.backlog += ticket.cost
+        level.size += 1
         self.by_age[ticket] = None
 
     def remove(self, ticket: Ticket) -> None:
@@ -113,6 +115,7 @@ class Line:
         del tickets[0 if is_first else bisect_left(tickets, (ticket.due, ticket.arrival))]
         lane.backlog -= ticket.cost
         level.backlog -= ticket.cost
+        level.size -= 1
         if not tickets:
             self._step_out(level, lane)
             if not level.turns:
@@ -130,6 +133,10 @@ class Line:
         if lane.turn:
             self._step_out(level, lane)
             self._queue_up(level, lane)
+
+    def rivals(self, ticket: Ticket) -> int:
+        """How many others of its priority wait."""
+        return self._levels[ticket.priority].size - 1
 
     def work_ahead(self, ticket: Ticket) -> float:
         """Device time that is sure to go to others before a new ticket starts."""

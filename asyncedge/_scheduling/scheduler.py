@@ -14,7 +14,6 @@ from .terms import Priority
 PATIENCE = 2.0
 PATIENCE_IN_RUNS = 10
 
-_WORTH_YIELDING = 2e-3
 _LONGEST_UNYIELDING_BATCH = 10e-3
 _MAX_PREEMPTED_PER_SLOT = 4
 # For this long after a refusal, a device counts as overloaded.
@@ -25,7 +24,14 @@ class Grant:
     """Leave to make one native run."""
 
     __slots__ = (
-        "charges", "expected", "preempted", "priority", "size", "tickets", "width", "yields",
+        "charges",
+        "expected",
+        "niceness",
+        "preempted",
+        "priority",
+        "size",
+        "tickets",
+        "width",
     )  # fmt: skip
 
     def __init__(self, tickets: list[Ticket], size: int, expected: float) -> None:
@@ -35,8 +41,8 @@ class Grant:
         self.expected = expected
         self.width = 1
         """The slots that it holds, and the threads that it may use."""
-        self.yields = False
-        """Run it on a thread that gives way to all others."""
+        self.niceness = 0
+        """Above 0, run it on a thread that gives way to others."""
         self.preempted = False
         """It has lost its slots, and gets only the time that others leave."""
         self.charges: dict[tuple[int, Hashable], float] = {}
@@ -119,9 +125,9 @@ class Scheduler:
             has_slot = self._has_slot_for(head.priority)
             starved = self._starved(now) if has_slot else None
             head = starved or head
-            # With nothing else to do the device tries anyway, which also corrects its estimate.
+            # With no rival for the slot the device tries anyway, which also corrects its estimate.
             if head.deadline <= now or (
-                len(self.waiting) > self.free and self._is_hopeless(head, now, 0.0)
+                self._line.rivals(head) >= max(self.free, 1) and self._is_hopeless(head, now, 0.0)
             ):
                 self.remove(head)
                 self._observer.hopeless(head)
@@ -172,8 +178,8 @@ class Scheduler:
         grant = Grant(tickets, size, work.expected() if alone else work.costs.predict(size))
         if alone and self.free > 1 and not work.brief:
             grant.width = self._width(head, now)
-        if may_yield and (grant.expected > _WORTH_YIELDING or not work.costs.predictable):
-            grant.yields = self._expects_more_urgent(head.priority, now)
+        if may_yield and self._expects_more_urgent(head.priority, now):
+            grant.niceness = _niceness(grant)
         groups = [ticket.group for ticket in tickets]
         grant.charges = {(head.priority, g): groups.count(g) / len(groups) for g in set(groups)}
         for (priority, group), share in grant.charges.items():
@@ -274,3 +280,12 @@ class Scheduler:
         if not may_yield and self._expects_more_urgent(priority, now):
             limits.append(_LONGEST_UNYIELDING_BATCH)
         return min(limits, default=math.inf)
+
+
+def _niceness(grant: Grant) -> int:
+    """Two levels, so that normal work which gives way to urgent work still outranks bulk work."""
+    work = grant.tickets[0].workload
+    if grant.priority > Priority.NORMAL:
+        return 19 if grant.expected > 2e-3 or not work.costs.predictable else 0
+    # The trip to another thread can cost a scheduler tick, which only a long run makes up for.
+    return 10 if grant.expected > 20e-3 or not work.costs.has_samples() else 0

@@ -23,8 +23,10 @@ class Result(Mapping[str, Array]):
     natively_async = False
     """Whether the runtime handed the run to its device without waiting for it."""
 
-    def __init__(self, arrays: dict[str, Array]) -> None:
+    def __init__(self, arrays: dict[str, Array], version: int) -> None:
         self._arrays = arrays
+        self.version = version
+        """Which version of the model answered: 1, and one more for each reload."""
 
     @property
     def array(self) -> Array:
@@ -54,14 +56,21 @@ class Binder:
     """Turns what callers pass into lists in the signature's order, and outputs into results."""
 
     def __init__(
-        self, signature: Signature, float_io: bool, weights: Mapping[str, Array], space: object
+        self,
+        signature: Signature,
+        float_io: bool,
+        weights: Mapping[str, Array],
+        space: object,
+        allocate: memory.Allocator,
     ) -> None:
         self.signature = signature
         self.float_io = float_io
+        self.version = 1
         self._space = space
+        self._allocate = allocate
         self._inputs = [spec for spec in signature.inputs.values() if spec.name not in weights]
         self._bound = [
-            (position, conform(weights[spec.name], spec, float_io))
+            (position, conform(weights[spec.name], spec, float_io, allocate))
             for position, spec in enumerate(signature.inputs.values())
             if spec.name in weights
         ]
@@ -101,6 +110,10 @@ class Binder:
             values.insert(position, array)
         return values
 
+    def by_name(self, inputs: list[Operand]) -> dict[str, Operand]:
+        named = zip(self.signature.inputs, inputs, strict=True)
+        return {name: operand for name, operand in named if name in self.visible.inputs}
+
     def _operand(self, value: Any, spec: TensorSpec, buffers: list[TensorBuffer]) -> Operand:
         if type(value) is np.ndarray:
             if (
@@ -115,7 +128,7 @@ class Binder:
             if value not in buffers:
                 buffers.append(value)
             return value
-        array = conform(value, spec, self.float_io)
+        array = conform(value, spec, self.float_io, self._allocate)
         if spec.dtype != STRING:
             self._known_shapes[spec.name] = array.shape
         return array
@@ -182,7 +195,7 @@ class Binder:
                 if array.shape != buffer.shape:
                     raise misfit(name, array.dtype, array.shape, buffer)
                 buffer._store(array)
-        return Result(arrays)
+        return Result(arrays, self.version)
 
 
 def misfit(name: str, dtype: np.dtype[Any], shape: object, buffer: Operand) -> InputError:

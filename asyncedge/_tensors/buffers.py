@@ -47,7 +47,10 @@ class TensorBuffer:
         element = _element_type(dtype)
         if kind_of(element) not in "bifc":
             raise InputError(f"a buffer holds numbers, not {element}; pass strings as plain arrays")
-        return cls(tuple(map(int, sizes)), element)
+        try:
+            return cls(tuple(map(int, sizes)), element)
+        except MemoryError as error:
+            raise InputError(f"there is no memory for a buffer of shape {sizes}: {error}") from None
 
     @classmethod
     def from_array(cls, values: object) -> Self:

@@ -5,27 +5,49 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._errors import InputError
+from .._errors import InputError, Overloaded
 from . import memory
 from .quantization import quantize
 from .specs import STRING, Array, Shape, TensorSpec
 
+# LiteRT counts a tensor's elements in 32 bits.
+MAX_INPUT_BYTES = 2**31 - 1
 
-def conform(value: object, spec: TensorSpec, float_io: bool) -> Array:
+
+def conform(
+    value: object, spec: TensorSpec, float_io: bool, allocate: memory.Allocator = memory.empty
+) -> Array:
     """Return a private copy of `value` in the input's type, or say what is wrong with it."""
     array = as_array(value, f"input {spec.name!r}", spec.dtype == STRING)
     check_shape(array.shape, spec)
+    if array.size * spec.dtype.itemsize > MAX_INPUT_BYTES:
+        raise InputError(
+            f"input {spec.name!r} of shape {array.shape} is over the limit of 2 GiB; split it"
+        )
+    try:
+        return _convert(value, array, spec, float_io, allocate)
+    except MemoryError as error:
+        raise Overloaded(f"there is no memory for input {spec.name!r}: {error}") from None
+
+
+def _convert(
+    value: object, array: Array, spec: TensorSpec, float_io: bool, allocate: memory.Allocator
+) -> Array:
     if spec.dtype == STRING:
         return _strings(array, spec)
     if array.dtype == spec.dtype or array.size == 0:
-        return memory.copy_as(array, spec.dtype)
+        return memory.copy_as(array, spec.dtype, allocate)
     # Nobody writes [0, 1] to mean anything but those numbers, whatever type the input has.
     if kind_of(spec.dtype) in "fc" and kind_of(array.dtype) in "ib" and _is_literal(value):
         array = array.astype(np.float64)
     check_dtype(array.dtype, spec, float_io)
     if kind_of(spec.dtype) in "ib":
-        return quantize(array, spec) if kind_of(array.dtype) == "f" else _integers(array, spec)
-    return _floats(array, spec)
+        return (
+            quantize(array, spec)
+            if kind_of(array.dtype) == "f"
+            else _integers(array, spec, allocate)
+        )
+    return _floats(array, spec, allocate)
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
@@ -109,7 +131,7 @@ def _strings(array: Array, spec: TensorSpec) -> Array:
     return array.copy()
 
 
-def _integers(array: Array, spec: TensorSpec) -> Array:
+def _integers(array: Array, spec: TensorSpec, allocate: memory.Allocator) -> Array:
     if not np.can_cast(array.dtype, spec.dtype):
         least, most = integer_range(spec.dtype)
         low, high = int(array.min()), int(array.max())
@@ -118,7 +140,7 @@ def _integers(array: Array, spec: TensorSpec) -> Array:
                 f"input {spec.name!r} expects {spec.dtype}, which holds {least} to {most}, but "
                 f"{low if low < least else high} overflows it; shift, scale or clip the values"
             )
-    return memory.copy_as(array, spec.dtype)
+    return memory.copy_as(array, spec.dtype, allocate)
 
 
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
@@ -128,10 +150,10 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return int(limits.min), int(limits.max)
 
 
-def _floats(array: Array, spec: TensorSpec) -> Array:
+def _floats(array: Array, spec: TensorSpec, allocate: memory.Allocator) -> Array:
     try:
         with np.errstate(over="raise", under="ignore"):
-            converted = memory.copy_as(array, spec.dtype)
+            converted = memory.copy_as(array, spec.dtype, allocate)
         # NumPy notices overflow only into its own types.
         if spec.dtype.kind == "V" and (np.isfinite(array) & ~np.isfinite(converted)).any():
             raise FloatingPointError

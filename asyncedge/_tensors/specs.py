@@ -80,5 +80,9 @@ class Signature:
     inputs: Mapping[str, TensorSpec] = attrs.field(converter=_by_name)
     outputs: Mapping[str, TensorSpec] = attrs.field(converter=_by_name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        specs = list(self.inputs.values()), list(self.outputs.values())
+        return Signature, (self.key, self.index, *specs)
+
 
 DEFAULT_SIGNATURE = "default"

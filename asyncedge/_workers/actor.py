@@ -4,23 +4,23 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-import attrs
-
-from .._backends.protocol import Instance
+from .._backends.protocol import Instance, Program
 from .._device import Preference
-from .._errors import ClosedError, InputError
-from .._loop import checkpoint
+from .._errors import CancelledByClose, ClosedError, InputError, LoadError
+from .._loop import ThreadWaiter, checkpoint
 from .._monitor import monitor
 from .._profiling.channel import Subscription
+from .budget import Budget
 from .chores import Chore, Chores
 from .door import Door
-from .error_log import ErrorLog
-from .loading import Loaded, Recipe
+from .identity import Identity
+from .loading import Loaded
 from .op_profiles import OpProfiles
-from .replicas import NARROW, Replicas
+from .replicas import NARROW, Replica, Replicas, Seat
 from .route import Route
 from .shortcut import Shortcut
-from .statistics import Tally
+from .statistics import CANCELLED
+from .supervisor import Supervisor
 from .turnstile import Turnstile
 
 if TYPE_CHECKING:
@@ -31,35 +31,30 @@ T = TypeVar("T")
 SignatureKey = str | int | None
 
 
-@attrs.define(eq=False)
-class Identity:
-    """What a model keeps, whichever actor serves it."""
-
-    name: str
-    priority: int
-    max_queue: int
-    recipe: Recipe
-    tally: Tally
-    errors: ErrorLog = attrs.Factory(ErrorLog)
-
-
 class Actor:
-    """Its requests wait in its device's scheduler, and run on that device's threads."""
+    """One version of a model. Its requests wait for its device, and run on that one's threads."""
 
     def __init__(
-        self, identity: Identity, loaded: Loaded, dispatcher: "Dispatcher", chores: Chores
+        self,
+        identity: Identity,
+        loaded: Loaded,
+        dispatcher: "Dispatcher",
+        chores: Chores,
+        budget: Budget,
+        retire: Callable[["Actor"], object],
     ) -> None:
         self.identity = identity
         self.name, self.errors = identity.name, identity.errors
         self.tally = tally = identity.tally
-        self.program = loaded.program
+        self.runtime = loaded.program.runtime
+        self.annotations = loaded.program.annotations
         self.traits = loaded.program.traits
         self.placement = loaded.program.placement
         self.device = loaded.device
         self.routes = loaded.routes
         self.dispatcher = dispatcher
         self.chores = chores
-        self.door = Door(identity.max_queue)
+        self.door = Door(identity.recipe.max_queue)
         self.turnstile: Turnstile | None = None
         if identity.recipe.settings.preference == Preference.LOW_POWER:
             self.turnstile = Turnstile(self.routes[0].costs.max_rows, dispatcher.enqueue)
@@ -68,9 +63,15 @@ class Actor:
         self.calls: dict[Call, None] = {}
         """Those that have not ended."""
         self.closed = False
+        self.why_closed = f"model {self.name!r} is closed"
         self.disposal: Chore[None] | None = None
-        self.replicas = Replicas(loaded.program, loaded.first, 2 * dispatcher.scheduler.slots)
+        self.replicas = Replicas(
+            loaded.program, loaded.first, 2 * dispatcher.scheduler.slots, chores
+        )
         self.shortcut = Shortcut(self.replicas.idle[NARROW], dispatcher.scheduler, tally)
+        self.supervisor = Supervisor(self, loaded, budget)
+        self._opener = loaded.opener
+        self._retire = retire
         self._jobs = 0
         self._drained = threading.Event()
         self._by_key: dict[SignatureKey, Route] = {}
@@ -93,46 +94,105 @@ class Actor:
         profiling = [s for s in self.listeners if s.ops_every and self.traits.profiles]
         self.op_profiles.listeners = profiling
         self.op_profiles.flush()
-        self.shortcut.is_open = not (self.closed or profiling)
+        self.refresh_shortcut()
 
-    async def ask(self, question: Callable[[Instance], T]) -> T:
+    def refresh_shortcut(self) -> None:
+        is_profiled = bool(self.op_profiles.listeners)
+        self.shortcut.is_open = self.supervisor.is_serving and not (self.closed or is_profiled)
+
+    def reserve_seat(self) -> Seat:
+        """Inside the monitor."""
+
+        def on_leave(seat: Seat) -> None:
+            self.replicas.vacate(seat)
+            self.check_quiet()
+
+        self.replicas.seats.add(seat := Seat(on_leave))
+        return seat
+
+    async def ask(self, question: Callable[[Program, Instance], T]) -> T:
         """Put a question to an instance, on another thread."""
 
         def answer() -> T:
-            replica = None
             try:
-                with monitor:
-                    replica = self.replicas.borrow(NARROW)
-                replica = replica or self.replicas.make(NARROW)
-                return question(replica.instance)
+                program, replica = self._borrow_once_loaded()
+                try:
+                    replica = replica or Replica(program, program.instantiate(1), NARROW)
+                    return question(program, replica.instance)
+                finally:
+                    with monitor:
+                        self.replicas.give_back(replica)
             finally:
                 with monitor:
-                    if replica:
-                        self.replicas.give_back(replica)
                     self.count_job(-1)
 
         await checkpoint()
         with monitor:
             if self.closed:
-                raise ClosedError(f"model {self.name!r} is closed")
+                raise ClosedError(self.why_closed)
             chore = self.chores.start("ask", answer)
             self.count_job(+1)
         return await chore.result()
 
+    def _borrow_once_loaded(self) -> tuple[Program, Replica | None]:
+        waiter = ThreadWaiter()
+        with monitor:
+            self.supervisor.when_settled(waiter)
+        waiter.wait()
+        with monitor:
+            if self.replicas.program is None:
+                raise (
+                    ClosedError(self.why_closed)
+                    if self.closed
+                    else LoadError(f"model {self.name!r} is {self.supervisor.health}")
+                )
+            return self.replicas.program, self.replicas.borrow(NARROW)
+
+    def is_in_use(self) -> bool:
+        return bool(self._jobs or self.calls or self.replicas.seats)
+
     def count_job(self, change: int) -> None:
-        """Inside the monitor. While there are any, its handles stay alive."""
+        """Inside the monitor."""
         self._jobs += change
-        if self.closed and not self._jobs:
-            self._drained.set()
+        if not self._jobs:
+            self.check_quiet()
+
+    def check_quiet(self) -> None:
+        """Inside the monitor, whenever a use of it ends."""
+        if self.closed:
+            if not self._jobs:
+                self._drained.set()
+        elif not self.is_in_use():
+            if self.identity.actor is self:
+                self.supervisor.note_quiet()
+            else:
+                self._retire(self)
 
     def stop_serving(self) -> None:
         """Inside the monitor: refuse new requests and cancel the outstanding ones."""
         self.closed = True
+        self.supervisor.stop()
         self.dispatcher.cancel_all(self)
         self.be_heard_by([])
-        self.count_job(0)
+        self.check_quiet()
 
     def dispose(self) -> None:
         """After `stop_serving`, wait for native code to return, however long, and free it all."""
-        self._drained.wait()
-        self.replicas.close()
+        for is_last in (False, True):  # A load that was under way may yet attach another program.
+            if is_last:
+                self._drained.wait()
+            with monitor:
+                close = self.replicas.detach()
+            close()
+        with monitor:
+            self.supervisor.close()
+        self._opener.close()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        self.closed, self.shortcut.is_open = True, False
+        self.why_closed = "an engine does not survive a fork; open a new one in the child process"
+        for call in self.calls:
+            call.state, call.outcome = CANCELLED, CancelledByClose(self.why_closed)
+        if self.replicas.program:
+            self.replicas.program.disown()

@@ -94,3 +94,15 @@ def results_of(
     extents = [call.workload.extent for call in calls]
     parts = merger.split(run(merger.merge(inputs, extents), None), extents)
     return [binder.result(part, call.out) for part, call in zip(parts, calls, strict=True)]
+
+
+def lend_priority(call: Call) -> None:
+    """Make all that a blocked request waits for, directly or not, as urgent as it is."""
+    lenders = [call]
+    while lenders:
+        for claim in lenders.pop().claims:
+            for blocker in () if claim.granted else claim.lock.blockers(claim):
+                owner = blocker.owner
+                if isinstance(owner, Call) and owner.priority > call.priority:
+                    owner.actor.dispatcher.promote(owner, call.priority)
+                    lenders.append(owner)

@@ -49,7 +49,7 @@ class Crew:
         number = next(_numbers)
         bell = threading.Lock()
         bell.acquire()
-        twin: YieldingThread | None = None
+        twins: dict[int, YieldingThread] = {}
         job: Job | None = None
         while True:
             with monitor:
@@ -64,10 +64,7 @@ class Crew:
                     self._idle.append(bell)
             if job is None:
                 bell.acquire()
-            elif job.yields:
-                twin = twin or YieldingThread()
-                job.perform(twin)
             else:
-                job.perform(None)
-        if twin:
+                job.perform(twins)
+        for twin in twins.values():
             twin.close()

@@ -17,8 +17,11 @@ from .._errors import (
     ClosedError,
     DeadlineExceeded,
     InferenceError,
+    NotStarted,
     Overloaded,
     RequestCancelled,
+    StateLost,
+    WorkerCrashed,
 )
 from .._profiling.events import RequestEventKind
 from .._scheduling.line import Ticket
@@ -29,11 +32,15 @@ from .._tensors.locks import release
 from .actor import Actor
 from .alarms import Alarms
 from .announcing import KINDS, announce
-from .call import Call
+from .call import Call, lend_priority
 from .conditions import Conditions
 from .crew import Crew
 from .job import Job
 from .statistics import BLOCKED, CANCELLED, COMPLETED, EXPIRED, FAILED, OUTSIDE, RUNNING, WAITING
+from .watchdog import Watchdog
+
+# How long a run that was told to stop may go on before it counts as hung.
+STOPPING_SECONDS = 5.0
 
 _STOPPED = InferenceError("the run was stopped")
 
@@ -44,11 +51,12 @@ class Dispatcher(Observer):
         self.crew = Crew(self._take, self._finish)
         self.alarms = alarms
         self._conditions = Conditions(alarms)
+        self._watchdog = Watchdog(alarms, self._on_hung)
 
     def submit(self, call: Call, wait: bool) -> None:
         actor = call.actor
         if actor.closed:
-            raise ClosedError(f"model {actor.name!r} is closed")
+            raise ClosedError(actor.why_closed)
         is_full = actor.door.is_full(call.priority)
         if is_full and not wait:
             raise Overloaded(
@@ -76,8 +84,38 @@ class Dispatcher(Observer):
         elif call.job:
             call.job.wanted_by -= 1
             if not call.job.wanted_by:
-                call.job.stop()
+                self._stop(call.job)
         self._end(call, error or RequestCancelled("the request was cancelled"))
+
+    def _stop(self, job: Job) -> None:
+        job.stop()
+        if not job.is_hung:
+            job.hung_at = min(job.hung_at, monotonic() + STOPPING_SECONDS)
+            self._watchdog.watch(job)
+
+    def _on_hung(self, job: Job) -> None:
+        """Its callers are told and its slots go to others, whether or not it ever returns."""
+        now, supervisor = monotonic(), job.actor.supervisor
+        how = "was told to stop and had not" if job.stopped else "was still going"
+        error = WorkerCrashed(f"a run {how} after {now - job.facts[0]:.3g} s, and counts as hung")
+        job.is_hung = True
+        self.scheduler.finish(job.grant, 0.0, now, completed=False)
+        for call in job.calls:
+            self.cancel(call, error)
+        supervisor.hung_jobs += 1
+        if job.actor.traits.is_remote and job.replica:
+            job.program.kill_hung(job.replica.instance)
+        else:
+            supervisor.note_crash(job.program, error)
+        if self.scheduler.is_ready():
+            self.crew.summon()
+
+    def recall(self, actor: Actor) -> None:
+        """Take its waiting requests out of the line, as its program has gone."""
+        for call in list(actor.calls):
+            if call.state == WAITING:
+                self.scheduler.remove(call)
+                self.enqueue(call)
 
     def cancel_all(self, actor: Actor) -> None:
         # Newest first, so that no request moves up into the place of another.
@@ -109,7 +147,7 @@ class Dispatcher(Observer):
         ]
         if not all(claim.granted for claim in call.claims):
             self._move(call, BLOCKED)
-            _lend_priority(call)
+            lend_priority(call)
         granted()
 
     def _enqueue_if_unblocked(self, call: Call) -> None:
@@ -121,6 +159,15 @@ class Dispatcher(Observer):
             self.enqueue(call)
 
     def enqueue(self, call: Call) -> None:
+        if call.seat and call.seat.is_lost:
+            self._end(call, StateLost("its hidden state was lost in a crash; call reset()"))
+            return
+        if not call.actor.supervisor.is_serving:
+            if failure := call.actor.supervisor.park(call):
+                self._end(call, failure)
+            else:
+                self._move(call, BLOCKED)
+            return
         if call.actor.turnstile and not call.actor.turnstile.lets_in(call):
             self._move(call, BLOCKED)
             return
@@ -143,6 +190,7 @@ class Dispatcher(Observer):
         if grant is None:
             return None
         job = Job(grant, worker, now)
+        self._watchdog.watch(job)
         for call in job.calls:
             call.job = job
             self._move(call, RUNNING)
@@ -152,28 +200,49 @@ class Dispatcher(Observer):
         return job
 
     def _finish(self, job: Job) -> None:
-        now, grant, actor = monotonic(), job.grant, job.actor
+        now, grant, actor, error = monotonic(), job.grant, job.actor, job.error
+        if job.is_hung:
+            actor.supervisor.hung_jobs -= 1
+            if actor.supervisor.health == "healthy" and not isinstance(error, WorkerCrashed):
+                actor.supervisor.announce("the run that hung has ended")
+        else:
+            self._watchdog.jobs.remove(job)
+            seconds = 0.0 if job.starved or isinstance(error, WorkerCrashed) else job.seconds
+            self.scheduler.finish(grant, seconds, now, completed=bool(job.results))
         if job.starved and not grant.preempted:
             self.scheduler.note_starvation(now)
-        seconds = 0.0 if job.starved else job.seconds
-        self.scheduler.finish(grant, seconds, now, completed=bool(job.results))
         if job.seconds:
             actor.tally.runs += 1
             actor.tally.busy_seconds += job.seconds * grant.width
-        job.finish()
-        if type(job.error) is InferenceError and len(job.calls) == 1 and not job.stopped:
-            actor.errors.add(str(job.error))
+        if job.results:
+            actor.supervisor.crashes_in_a_row = 0
+        elif isinstance(error, WorkerCrashed):
+            actor.supervisor.note_crash(job.program, error)
+        elif type(error) is InferenceError and len(job.calls) == 1 and not job.stopped:
+            actor.errors.add(str(error))
         for position, call in enumerate(job.calls):
-            if call.state == RUNNING and not job.results and (job.starved or len(job.calls) > 1):
-                # Alone, each member of a failed batch gets its own result or its own error.
-                call.job, call.has_starved = None, job.starved
-                call.pool = call.pool if job.starved else None
-                self.enqueue(call)
+            if call.state == RUNNING and not job.results and self._retries(call, job):
                 continue
             if call.state == RUNNING:
-                self._end(call, job.results[position] if job.results else job.error or _STOPPED)
+                self._end(call, job.results[position] if job.results else error or _STOPPED)
             call.job = None
             self._let_go(call)
+        job.finish()
+
+    def _retries(self, call: Call, job: Job) -> bool:
+        """Queue a request again whose run failed through no fault of its own."""
+        if job.starved:
+            call.has_starved = True
+        elif isinstance(job.error, WorkerCrashed):
+            if not isinstance(job.error, NotStarted):
+                return False
+        elif len(job.calls) > 1:  # Alone, each gets its own result or its own error.
+            call.pool = None
+        else:
+            return False
+        call.job = None
+        self.enqueue(call)
+        return True
 
     def _end(self, call: Call, outcome: Result | AsyncEdgeError) -> None:
         call.outcome, call.cancel_when = outcome, None
@@ -193,7 +262,9 @@ class Dispatcher(Observer):
         else:
             self._move(call, EXPIRED if isinstance(outcome, DeadlineExceeded) else FAILED)
         if call.job is None:
+            actor.supervisor.forget(call)
             self._let_go(call)
+            actor.check_quiet()
 
     def _let_go(self, call: Call) -> None:
         """Once the request has ended and native code is done with its memory."""
@@ -223,15 +294,3 @@ def _announce_all(grant: Grant, kind: RequestEventKind) -> None:
     for call in cast(list[Call], grant.tickets):
         if call.actor.listeners and call.job and call.state == RUNNING:
             announce(call, kind, monotonic(), call.job.facts)
-
-
-def _lend_priority(call: Call) -> None:
-    """Make all that a blocked request waits for, directly or not, as urgent as it is."""
-    lenders = [call]
-    while lenders:
-        for claim in lenders.pop().claims:
-            for blocker in () if claim.granted else claim.lock.blockers(claim):
-                owner = blocker.owner
-                if isinstance(owner, Call) and owner.priority > call.priority:
-                    owner.actor.dispatcher.promote(owner, call.priority)
-                    lenders.append(owner)

@@ -6,7 +6,8 @@ from time import monotonic
 from typing import cast
 
 from .. import _platform
-from .._errors import AsyncEdgeError, InferenceError, InputError, LoadError
+from .._backends.protocol import Kind
+from .._errors import AsyncEdgeError, InferenceError, LoadError, Starved
 from .._monitor import monitor
 from .._scheduling.scheduler import Grant
 from .._tensors.binding import Result
@@ -14,7 +15,7 @@ from .._tensors.specs import Array
 from . import conditions
 from .call import Call, results_of
 from .op_profiles import ProfiledRun
-from .replicas import NARROW, Kind, Replica
+from .replicas import NARROW, Replica
 from .yielding import YieldingThread, cores
 
 
@@ -24,7 +25,11 @@ class Job:
         self.grant = grant
         self.calls = cast(list[Call], grant.tickets)
         self.actor = self.calls[0].actor
-        self.yields = grant.yields and _platform.CAN_LOWER_THREADS
+        self.niceness = grant.niceness * _platform.CAN_LOWER_THREADS
+        assert self.actor.replicas.program is not None
+        self.program = self.actor.replicas.program
+        self.hung_at = now + self.actor.identity.recipe.watchdog
+        self.is_hung = False
         self.seat = self.calls[0].seat
         self.continues = bool(self.seat and self.seat.replica)
         self.facts = (now, len(self.calls), worker)
@@ -33,7 +38,9 @@ class Job:
         self.op_listeners = [listener for listener in listeners if listener.samples_this_run()]
         self.kind = NARROW
         if grant.width > 1 or self.op_listeners:
-            self.kind = Kind(grant.width, self.yields and grant.width > 1, bool(self.op_listeners))
+            self.kind = Kind(
+                grant.width, self.niceness * (grant.width > 1), bool(self.op_listeners)
+            )
         self.replica = self.actor.replicas.borrow(self.kind, self.seat)
         self.actor.count_job(+1)
         if self.seat:
@@ -51,7 +58,7 @@ class Job:
         if self.replica:
             self.replica.instance.stop()
 
-    def perform(self, twin: YieldingThread | None) -> None:
+    def perform(self, twins: dict[int, YieldingThread]) -> None:
         """On a worker's thread, outside the monitor."""
         try:
             if self.replica is None:
@@ -62,38 +69,43 @@ class Job:
                 if call.cancel_when:
                     conditions.check(call)
             if not self.stopped:
-                self.results = results_of(self.calls, functools.partial(self._run, twin))
+                self.results = results_of(self.calls, functools.partial(self._run, twins))
                 if self.replica.instance.ran_asynchronously:
                     for result in self.results:
                         result.natively_async = True
-        except (InferenceError, InputError) as error:
+        except AsyncEdgeError as error:
+            self.starved |= isinstance(error, Starved)
             self.error = type(error)(*error.args)  # Its traceback would keep the inputs alive.
-        except Exception as error:  # Such as running out of memory. The worker must live on.
+        except MemoryError as error:
+            self.error = InferenceError(f"there is no memory for a run on these inputs: {error}")
+        except Exception as error:  # The worker must live on.
             self.error = InferenceError(f"{type(error).__name__}: {error}")
             self.error.__cause__ = error
 
     def _new_replica(self) -> Replica:
         if self.kind != NARROW:
             try:
-                return self.actor.replicas.make(self.kind)
+                return Replica(self.program, self.program.instantiate_as(self.kind), self.kind)
             except (LoadError, OSError) as error:  # More threads and profiling are luxuries.
                 self.actor.errors.add(f"an extra instance could not be made: {error}")
                 self.calls[0].workload.costs.can_widen &= self.kind.profiled
-        return self.actor.replicas.make(NARROW)
+        return Replica(self.program, self.program.instantiate_as(NARROW), NARROW)
 
     def finish(self) -> None:
         """Inside the monitor."""
-        if self.replica:
-            if self.stopped:
-                self.replica.instance.rearm()
-            if self.replica.kind.profiled:
-                self.actor.op_profiles.give_back(self.replica)
-            else:
-                self.actor.replicas.give_back(self.replica, self.seat)
+        if self.replica and self.stopped:
+            self.replica.instance.rearm()
+        if self.replica and self.replica.kind.profiled:
+            self.actor.op_profiles.give_back(self.replica)
+        else:
+            self.actor.replicas.give_back(self.replica, self.seat)
         self.actor.count_job(-1)
 
     def _run(
-        self, twin: YieldingThread | None, inputs: Sequence[Array], out: Mapping[str, Array] | None
+        self,
+        twins: dict[int, YieldingThread],
+        inputs: Sequence[Array],
+        out: Mapping[str, Array] | None,
     ) -> list[Array]:
         assert self.replica is not None
         instance = self.replica.instance
@@ -106,15 +118,20 @@ class Job:
         )
         start = monotonic()
         try:
-            if twin:
-                return twin.call(run, self._starve)
+            if self.actor.traits.is_remote:
+                instance.niceness = self.niceness
+                return run()
+            if self.niceness:
+                if self.niceness not in twins:
+                    twins[self.niceness] = YieldingThread(self.niceness)
+                return twins[self.niceness].call(run, self._starve)
             if cores.busy:
                 with cores.taking_this_one():
                     return run()
             return run()
         finally:
             self.seconds = monotonic() - start
-            if self.replica.kind.profiled:
+            if self.replica.kind.profiled and self.program.is_alive():
                 self._note_profile(self.replica)
 
     def _note_profile(self, replica: Replica) -> None:

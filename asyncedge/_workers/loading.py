@@ -1,6 +1,8 @@
 """From a source to a program that is proven to run as it was asked to."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -11,10 +13,14 @@ from .._backends.protocol import Instance, OpenShape, Program, Settings
 from .._batching.declaration import Batching
 from .._batching.trials import proven_mergers
 from .._device import Device, Preference
-from .._devices.choice import DeviceChoice, open_on_device
-from .._errors import InferenceError, InputError, LoadError
+from .._devices.choice import DeviceChoice
+from .._errors import InferenceError, InputError, LoadError, WorkerCrashed
+from .._monitor import monitor
 from .._tensors.binding import Binder
 from .._tensors.specs import Signature, TensorSpec
+from .budget import Budget, Charge
+from .opener import Opener, Worker
+from .opening import Interrupter, Opening
 from .route import Route
 
 
@@ -28,6 +34,11 @@ class Recipe:
     float_io: bool
     shapes: Mapping[str, OpenShape]
     settings: Settings
+    worker: Worker
+    replicas: int | None
+    max_queue: int
+    watchdog: float
+    idle_timeout: float | None
 
 
 @attrs.frozen
@@ -36,40 +47,62 @@ class Loaded:
     first: Instance
     device: Device
     routes: list[Route]
+    opener: Opener
+    charge: Charge
+    close: Callable[[], None]
+    """For one that no actor takes over."""
 
-    def close(self) -> None:
-        self.first.close()
-        self.program.close()
 
-
-def load(source: sources.ModelSource, path: Path | None, recipe: Recipe) -> Loaded:
+def load(
+    source: sources.ModelSource,
+    path: Path | None,
+    recipe: Recipe,
+    budget: Budget,
+    charge: Charge,
+    interrupter: Interrupter,
+) -> Loaded:
     try:
-        return _load(sources.read(source, path), recipe)
-    except (LoadError, InputError) as error:
+        return _load(sources.read(source, path), recipe, budget, charge, interrupter)
+    except (LoadError, InputError, InferenceError, WorkerCrashed, MemoryError, OSError) as error:
         message = f"cannot load {str(path)!r}" if path else "cannot load the model"
         raise LoadError(f"{message}: {error}") from error.__cause__
     finally:
         _platform.return_free_memory()
 
 
-def _load(source: sources.Source, recipe: Recipe) -> Loaded:
-    loaded = Loaded(*open_on_device(source, recipe.device, recipe.runtime, recipe.settings), [])
-    try:
-        loaded.routes.extend(_routes(loaded.program, loaded.first, recipe))
-    except BaseException:
-        loaded.close()
-        raise
-    return loaded
+def _load(
+    source: sources.Source, recipe: Recipe, budget: Budget, charge: Charge, interrupter: Interrupter
+) -> Loaded:
+    def release() -> None:
+        with monitor:
+            budget.release(charge)
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(release)
+        if recipe.worker != "ray":
+            budget.make_room(charge, len(source.content), interrupter)
+        opening = Opening(source, recipe.device, recipe.runtime, recipe.settings)
+        opener = Opener(opening, recipe.worker, recipe.replicas)
+        undo.callback(opener.close)
+        program, first, device = opener.open(interrupter)
+        undo.callback(program.close)
+        undo.callback(first.close)
+        budget.make_room(charge, program.resident_bytes, interrupter)
+        with interrupter.killing_with(program.kill):
+            routes = _routes(program, first, recipe, opener)
+        may_leave = budget.limit != math.inf or recipe.idle_timeout is not None
+        opener.settle(program, device, will_reopen=may_leave or recipe.worker == "process")
+        return Loaded(program, first, device, routes, opener, charge, undo.pop_all().close)
 
 
-def _routes(program: Program, instance: Instance, recipe: Recipe) -> list[Route]:
+def _routes(program: Program, instance: Instance, recipe: Recipe, opener: Opener) -> list[Route]:
     inputs = {name for signature in program.signatures for name in signature.inputs}
     weights = {n: x for n, x in recipe.settings.weights.items() if n not in program.used_weights}
     for option, names in ("shapes", recipe.shapes), ("weights", weights):
         if unknown := sorted(set(names) - inputs):
             raise LoadError(f"`{option}` names {unknown}, and its inputs are {sorted(inputs)}")
     signatures = [_reshaped(s, recipe.shapes, program, instance) for s in program.signatures]
-    binders = [Binder(s, recipe.float_io, weights, program.space) for s in signatures]
+    binders = [Binder(s, recipe.float_io, weights, program.space, opener.empty) for s in signatures]
     mergers = None
     if recipe.batching and recipe.batching.max_size > 1:
         if weights:

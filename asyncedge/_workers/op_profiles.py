@@ -1,5 +1,6 @@
 """Getting op timings out of an actor's profiled replicas, and freeing them when nobody listens."""
 
+import functools
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,16 +45,17 @@ class OpProfiles:
                         listener.publish(event)
 
     def give_back(self, replica: Replica) -> None:
-        runs = replica.profiled_runs
-        ops = len(runs) * sum(count for _, count in self._actor.placement.breakdown)
-        is_due = runs and (ops > _WINDOW_OPS or monotonic() > runs[0].ended_at + _WINDOW_SECONDS)
+        """In place of `Replicas.give_back`, for a profiled one."""
+        actor, runs = self._actor, replica.profiled_runs
+        ops = len(runs) * sum(count for _, count in actor.placement.breakdown)
+        is_due = ops > _WINDOW_OPS or (runs and monotonic() > runs[0].ended_at + _WINDOW_SECONDS)
         if is_due or not self.listeners:
-            self._harvest_elsewhere([replica])
+            actor.chores.start("profile", lambda: self._harvest(replica))
             return
-        self._actor.replicas.idle[replica.kind].append(replica)
+        actor.replicas.give_back(replica)
         if runs and not self._has_alarm:
             self._has_alarm = True
-            self._actor.dispatcher.alarms.set(runs[0].ended_at + _WINDOW_SECONDS, self._on_alarm)
+            actor.dispatcher.alarms.set(runs[0].ended_at + _WINDOW_SECONDS, self._on_alarm)
 
     def _on_alarm(self) -> None:
         self._has_alarm = False
@@ -61,25 +63,12 @@ class OpProfiles:
 
     def flush(self) -> None:
         """Publish what the idle replicas hold. With no listener left, close them too."""
-        idle = [idle for kind, idle in self._actor.replicas.idle.items() if kind.profiled]
-        if replicas := [replica for replicas in idle for replica in replicas]:
-            for replicas_of_a_kind in idle:
-                replicas_of_a_kind.clear()
-            self._harvest_elsewhere(replicas)
+        replicas = self._actor.replicas
+        for kind in [kind for kind in replicas.idle if kind.profiled]:
+            while replicas.idle[kind] and (replica := replicas.borrow(kind)):
+                self._actor.chores.start("profile", functools.partial(self._harvest, replica))
 
-    def _harvest_elsewhere(self, replicas: list[Replica]) -> None:
-        self._actor.count_job(+1)
-        self._actor.chores.start("profile", lambda: self._harvest(replicas))
-
-    def _harvest(self, replicas: list[Replica]) -> None:
-        try:
-            while replicas:
-                self._harvest_one(replicas.pop())
-        finally:
-            with monitor:
-                self._actor.count_job(-1)
-
-    def _harvest_one(self, replica: Replica) -> None:
+    def _harvest(self, replica: Replica) -> None:
         try:
             self.publish(replica)
         except (AsyncEdgeError, OSError) as error:
@@ -87,7 +76,9 @@ class OpProfiles:
         else:
             with monitor:
                 if self.listeners:
-                    self.give_back(replica)
+                    self._actor.replicas.give_back(replica)
                     return
         replica.instance.close()
         _platform.return_free_memory()
+        with monitor:
+            self._actor.replicas.give_back(None)

@@ -1,28 +1,24 @@
 """A model's instances, which jobs borrow one at a time."""
 
-import contextlib
+import threading
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from .. import _platform
-from .._backends.protocol import Instance, Program
+from .._backends.protocol import Instance, Kind, Program
 from .._monitor import monitor
-
-
-class Kind(NamedTuple):
-    threads: int = 1
-    lowered: bool = False
-    """Its pool threads give way to other work."""
-    profiled: bool = False
-
+from .chores import Chores
 
 NARROW = Kind()
+_SECONDS_BEFORE_KILLING = 1.0
 
 
 class Replica:
-    __slots__ = ("has_state", "instance", "kind", "profiled_runs")
+    __slots__ = ("has_state", "instance", "kind", "profiled_runs", "program")
 
-    def __init__(self, instance: Instance, kind: Kind) -> None:
+    def __init__(self, program: Program, instance: Instance, kind: Kind) -> None:
+        self.program = program
         self.instance = instance
         self.kind = kind
         self.has_state = False
@@ -34,66 +30,100 @@ class Replica:
 class Seat:
     """A sequence's hold on a model, and on the replica that has its hidden state."""
 
-    def __init__(self, replicas: "Replicas") -> None:
+    def __init__(self, on_leave: Callable[["Seat"], None]) -> None:
         self.replica: Replica | None = None
         self.runs = 0
-        self._replicas = replicas
+        self.is_lost = False
+        self._on_leave = on_leave
 
     def leave(self) -> None:
         with monitor:
-            self._replicas.vacate(self)
+            self._on_leave(self)
 
 
 class Replicas:
-    """Call its methods inside the monitor, but for `make` and `close`."""
+    """Call its methods inside the monitor."""
 
-    def __init__(self, program: Program, first: Instance, spares: int) -> None:
-        self.program = program
+    def __init__(self, program: Program, first: Instance, spares: int, chores: Chores) -> None:
+        self.program: Program | None = None
         self.idle: defaultdict[Kind, list[Replica]] = defaultdict(list)
-        self.idle[NARROW].append(Replica(first, NARROW))
         self.seats: set[Seat] = set()
         self._spares = spares
+        self._chores = chores
+        self._loans = 0
+        self._to_close: list[Replica] = []
+        self._all_back = threading.Event()
+        self.attach(program, first)
+
+    def attach(self, program: Program, first: Instance) -> None:
+        self.program = program
+        self.idle[NARROW].append(Replica(program, first, NARROW))
 
     def borrow(self, kind: Kind, seat: Seat | None = None) -> Replica | None:
-        """Given `None`, the borrower makes one."""
+        """Given `None`, the borrower makes one. Either way it owes a `give_back`."""
+        self._loans += 1
         if seat and seat.replica:
             replica, seat.replica = seat.replica, None
             return replica
         idle = self.idle[kind]
         return idle.pop() if idle else None
 
-    def make(self, kind: Kind) -> Replica:
-        with _platform.lowering_new_threads() if kind.lowered else contextlib.nullcontext():
-            return Replica(self.program.instantiate(kind.threads, kind.profiled), kind)
+    def give_back(self, replica: Replica | None, seat: Seat | None = None) -> None:
+        self._loans -= 1
+        if replica:
+            self._store(replica, seat)
+        if self.program is None and not self._loans:
+            self._all_back.set()
 
-    def give_back(self, replica: Replica, seat: Seat | None = None) -> None:
-        if seat in self.seats:
+    def _store(self, replica: Replica, seat: Seat | None) -> None:
+        if self.program is None:
+            self._to_close.append(replica)
+        elif seat in self.seats:
             seat.replica = replica
         elif len(self.idle[replica.kind]) < self._spares:
             self.idle[replica.kind].append(replica)
         else:
-            replica.instance.close()
+            self.discard(replica)
 
-    def reserve(self) -> Seat:
-        seat = Seat(self)
-        self.seats.add(seat)
-        return seat
+    def discard(self, replica: Replica) -> None:
+        """Close one on another thread. It counts as a loan until then, to keep its program open."""
+
+        def close() -> None:
+            replica.instance.close()
+            _platform.return_free_memory()
+            with monitor:
+                self.give_back(None)
+
+        self._loans += 1
+        self._chores.start("discard", close)
 
     def vacate(self, seat: Seat) -> None:
         self.seats.discard(seat)
         if replica := seat.replica:
             seat.replica = None
-            self.give_back(replica)
+            self._store(replica, None)
 
-    def close(self) -> None:
-        """Once none is borrowed."""
-        with monitor:
-            for seat in list(self.seats):
-                self.vacate(seat)
-            replicas = [replica for idle in self.idle.values() for replica in idle]
-            for idle in self.idle.values():
-                idle.clear()
-        for replica in replicas:
-            replica.instance.close()
-        self.program.close()
-        _platform.return_free_memory()
+    def detach(self) -> Callable[[], None]:
+        """Give up the program. Return what frees it, however long its last run takes to end."""
+        program, self.program = self.program, None
+        if program is None:
+            return lambda: None
+        self._all_back.clear()
+        for seat in self.seats:
+            self._to_close += filter(None, [seat.replica])
+            seat.replica = None
+        for idle in self.idle.values():
+            self._to_close += idle
+            idle.clear()
+
+        def close() -> None:
+            if not is_unused and not self._all_back.wait(_SECONDS_BEFORE_KILLING):
+                program.kill()
+                self._all_back.wait()
+            while self._to_close:
+                self._to_close.pop().instance.close()
+            program.close()
+            _platform.return_free_memory()
+
+        is_unused = not self._loans
+        return close

@@ -2,89 +2,140 @@
 
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from time import monotonic
 
 import anyio
 from trio.lowlevel import enable_ki_protection
 
+from .._backends.source import ModelSource
 from .._device import CPU
-from .._errors import ClosedError
+from .._errors import AsyncEdgeError, ClosedError
 from .._loop import checkpoint
 from .._monitor import monitor
 from .._profiling import spans
 from .._profiling.channel import Subscription
+from .._profiling.events import Health
 from .._scheduling.terms import Priority
-from .actor import Actor, Identity
+from . import forking, loading
+from .actor import Actor
 from .alarms import Alarms
+from .budget import Budget, Charge
 from .chores import Chore, Chores
 from .dispatcher import Dispatcher
+from .identity import Identity
 from .loading import Loaded
+from .opening import Interrupter
 from .statistics import Statistics, Tally, latency_window
 
 # How long closing waits for native code. What is still stuck then is left to free itself.
 GRACE_SECONDS = 5.0
 
+_ILLS: list[Health] = ["failed", "restarting", "unhealthy"]
+
 
 class Roster:
-    def __init__(self, cores: int) -> None:
+    def __init__(self, cores: int, memory_budget: float) -> None:
+        self._budget = Budget(memory_budget)
         self._alarms = Alarms()
-        self._dispatchers = {CPU._hardware: Dispatcher(cores, self._alarms, preemptive=True)}
+        self._dispatchers: dict[object, Dispatcher] = {
+            CPU._hardware: Dispatcher(cores, self._alarms, preemptive=True)
+        }
         self._actors: dict[Actor, None] = {}
         self._chores = Chores()
         self._subscriptions: list[Subscription] = []
         self._loaders = threading.Semaphore(max(cores, 2))
         self._latencies = latency_window()
         self._retired = Tally(self._latencies)
+        self._loads: set[Callable[[], None]] = set()
+        """A way to give up each load that is under way."""
         self._closed = False
+        self._is_disowned = False
+        forking.engines.add(self)
 
     def statistics(self) -> Statistics:
         with monitor:
-            tallies = [self._retired, *(actor.tally for actor in self._actors)]
-            return Tally(self._latencies).add(tallies).snapshot(self._latencies)
+            tallies = [self._retired, *{actor.tally for actor in self._actors}]
+            healths = {actor.supervisor.health for actor in self._actors if not actor.closed}
+            worst: Health = next((health for health in _ILLS if health in healths), "healthy")
+            return Tally(self._latencies).add(tallies).snapshot(self._latencies, worst)
 
     @enable_ki_protection
-    async def hire(self, load: Callable[[], Loaded], identity: Identity) -> Actor:
-        """Load on another thread. If this is cancelled, that thread undoes its work."""
-        hired: list[Actor] = []
-        abandoned = False
+    async def hire(self, source: ModelSource, path: Path | None, identity: Identity) -> None:
+        """Load a model, or its next version, on another thread.
 
-        def load_and_enrol() -> None:
+        If this is cancelled, that thread undoes its work.
+        """
+        interrupter = Interrupter()
+        unclaimed: list[Loaded] = []
+
+        def load() -> None:
             with self._loaders:
-                if abandoned or self._closed:
+                if interrupter.is_set:
                     return
-                loaded = load()
+                charge = Charge(identity)
+                loaded = loading.load(
+                    source, path, identity.recipe, self._budget, charge, interrupter
+                )
             with monitor:
-                if not (abandoned or self._closed):
-                    hired.append(self._enrol(identity, loaded))
+                if not interrupter.is_set:
+                    unclaimed.append(loaded)
                     return
             loaded.close()
 
+        def give_up() -> None:
+            interrupter.set()
+            if unclaimed:
+                self._chores.start("close", unclaimed.pop().close)
+
         await checkpoint()
         with monitor:
-            if self._closed:
-                raise ClosedError("the engine is closed")
-            chore = self._chores.start("load", load_and_enrol)
+            self._refuse_if_closed(identity)
+            chore = self._chores.start("load", load)
+            self._loads.add(give_up)
         try:
-            await chore.result()
-        except BaseException:
+            try:
+                await chore.result()
+            except AsyncEdgeError:
+                self._refuse_if_closed(identity)
+                raise
             with monitor:
-                abandoned = True
-                for actor in hired:
-                    self._retire(actor)
-            raise
-        if not hired:
-            raise ClosedError("the engine was closed while the model was loading")
-        return hired.pop()
+                self._refuse_if_closed(identity)
+                self._enrol(identity, unclaimed.pop())
+        finally:
+            with monitor:
+                self._loads.discard(give_up)
+                give_up()
 
-    def _enrol(self, identity: Identity, loaded: Loaded) -> Actor:
-        hardware = loaded.device._hardware
+    def _refuse_if_closed(self, identity: Identity) -> None:
+        if identity.version and identity.actor.closed:
+            raise ClosedError(identity.actor.why_closed)
+        if self._closed:
+            raise ClosedError("the engine is closed, or was opened before a fork")
+
+    def _enrol(self, identity: Identity, loaded: Loaded) -> None:
+        slots = loaded.program.own_slots
+        hardware = (identity, slots) if slots else loaded.device._hardware
         if hardware not in self._dispatchers:
-            self._dispatchers[hardware] = Dispatcher(1, self._alarms, preemptive=False)
-        actor = Actor(identity, loaded, self._dispatchers[hardware], self._chores)
+            self._dispatchers[hardware] = Dispatcher(
+                slots or 1, self._alarms, preemptive=bool(slots)
+            )
+        dispatcher = self._dispatchers[hardware]
+        actor = Actor(identity, loaded, dispatcher, self._chores, self._budget, self._retire)
         actor.be_heard_by(self._subscriptions)
         self._actors[actor] = None
+        previous = identity.actor if identity.version else None
+        identity.actor = actor
+        identity.version += 1
+        for route in actor.routes:
+            route.binder.version = identity.version
         self._note_priorities()
-        return actor
+        actor.check_quiet()
+        if previous:  # It serves the requests and sequences that it has, and then retires.
+            for old, new in zip(previous.annotations, actor.annotations, strict=False):
+                new.update(old)
+            actor.supervisor.announce(f"version {identity.version} is loaded")
+            previous.check_quiet()
 
     def new_tally(self) -> Tally:
         return Tally(self._latencies)
@@ -112,28 +163,40 @@ class Roster:
             if not actor.closed:
                 actor.be_heard_by(subscriptions)
 
-    def set_priority(self, actor: Actor, priority: int) -> None:
+    def set_priority(self, identity: Identity, priority: int) -> None:
         with monitor:
-            actor.identity.priority = priority
+            identity.priority = priority
             self._note_priorities()
 
     @enable_ki_protection
-    async def dismiss(self, actor: Actor) -> None:
+    async def dismiss(self, identity: Identity) -> None:
+        if self._is_disowned:
+            return
         with monitor:
-            disposal = self._retire(actor)
-        await _to_the_end(lambda: _join([disposal.thread]))
+            versions = [actor for actor in self._actors if actor.identity is identity]
+            disposals = [self._retire(actor).thread for actor in versions]
+        await _to_the_end(lambda: _join(disposals))
 
     @enable_ki_protection
     async def aclose(self) -> None:
-        threads = self._stop()
-        await _to_the_end(lambda: self._see_out(threads))
+        if not self._is_disowned:
+            threads = self._stop()
+            await _to_the_end(lambda: self._see_out(threads))
 
     def close(self) -> None:
-        self._see_out(self._stop())
+        if not self._is_disowned:
+            self._see_out(self._stop())
+
+    def disown(self) -> None:
+        self._closed = self._is_disowned = True
+        for actor in self._actors:
+            actor.disown()
 
     def _stop(self) -> list[threading.Thread]:
         with monitor:
             self._closed = True
+            for give_up in self._loads:
+                give_up()
             for actor in reversed(list(self._actors)):
                 self._retire(actor)
             self._alarms.close()
@@ -161,7 +224,8 @@ class Roster:
         actor.dispose()
         with monitor:
             del self._actors[actor]
-            self._retired.add([actor.tally])
+            if not any(other.tally is actor.tally for other in self._actors):
+                self._retired.add([actor.tally])
 
     def _note_priorities(self) -> None:
         for dispatcher in self._dispatchers.values():

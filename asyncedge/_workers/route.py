@@ -28,6 +28,8 @@ class Route:
             max_rows=merger.max_rows if merger else 1,
         )
         self.costs.can_widen = not traits.hidden_state  # A sequence keeps to one instance.
+        self.costs.can_widen &= not program.own_slots
+        self.costs.may_be_brief &= not traits.is_remote
         self._workloads: dict[tuple[Shape, ...], Workload] = {}
 
     def workload(self, inputs: list[Operand]) -> Workload:

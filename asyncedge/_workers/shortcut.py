@@ -59,9 +59,10 @@ class Shortcut:
                 )
                 for member, result in zip(calls, results, strict=True):
                     member.outcome = result
-        except AsyncEdgeError:
+        except (AsyncEdgeError, MemoryError):
             return
         end = monotonic()
+        call.actor.supervisor.used_at = end
         tally.runs += 1
         tally.busy_seconds += end - start
         for member in calls or (call,):

@@ -7,6 +7,8 @@ from typing import Final
 
 import attrs
 
+from .._profiling.events import Health
+
 # A request's states. Plain integers, since they index a list several times per request.
 OUTSIDE: Final = 0  # Not admitted yet, perhaps waiting for room in the queue.
 BLOCKED: Final = 1  # Waiting for buffers' locks.
@@ -39,6 +41,10 @@ class Statistics:
     """Native runs. A batch is one."""
     busy_seconds: float
     """Device time spent in runs. On the CPU, each core counts."""
+    crashes: int
+    """Workers that died or hung."""
+    health: Health
+    """An engine's is the worst of its models'."""
     latency_p50: float | None
     latency_p95: float | None
     latency_p99: float | None
@@ -49,11 +55,11 @@ def latency_window() -> deque[float]:
 
 
 class Tally:
-    __slots__ = ("busy_seconds", "counts", "engine_latencies", "latencies", "runs")
+    __slots__ = ("busy_seconds", "counts", "crashes", "engine_latencies", "latencies", "runs")
 
     def __init__(self, engine_latencies: deque[float]) -> None:
         self.counts = [0] * (EXPIRED + 1)
-        self.runs = 0
+        self.runs = self.crashes = 0
         self.busy_seconds = 0.0
         self.latencies = latency_window()
         self.engine_latencies = engine_latencies
@@ -66,10 +72,11 @@ class Tally:
         for other in others:
             self.counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
             self.runs += other.runs
+            self.crashes += other.crashes
             self.busy_seconds += other.busy_seconds
         return self
 
-    def snapshot(self, latencies: Iterable[float]) -> Statistics:
+    def snapshot(self, latencies: Iterable[float], health: Health) -> Statistics:
         ordered = sorted(latencies)
         counts = self.counts
         return Statistics(
@@ -82,6 +89,8 @@ class Tally:
             running=counts[RUNNING],
             runs=self.runs,
             busy_seconds=self.busy_seconds,
+            crashes=self.crashes,
+            health=health,
             latency_p50=_percentile(ordered, 0.50),
             latency_p95=_percentile(ordered, 0.95),
             latency_p99=_percentile(ordered, 0.99),

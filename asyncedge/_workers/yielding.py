@@ -70,7 +70,7 @@ class YieldingThread:
     only the native call, while its worker does all the rest and watches that it gets on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, niceness: int) -> None:
         self._actions: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._outcome: list[Any] = []
         self._done, self._signal_done = os.pipe()
@@ -80,7 +80,7 @@ class YieldingThread:
         self._thread.start()
         assert self._thread.native_id is not None
         self._native_id = self._thread.native_id
-        _platform.lower_thread(self._native_id)
+        _platform.lower_thread(self._native_id, niceness)
         self._waited = 0.0
         self._cpu_seconds = 0.0
 

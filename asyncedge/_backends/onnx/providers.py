@@ -4,6 +4,9 @@ import contextlib
 import functools
 import importlib.util
 import os
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ... import _platform
@@ -58,6 +61,35 @@ def offered_devices() -> list[Device]:
                 is_software=kind == "cpu",
             )
     return list(found.values())
+
+
+_arena_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def memory_limited(module: Any, options: Any, may_wait: bool) -> Iterator[None]:
+    """Give the session made in the block an arena that fails before memory runs out.
+
+    Only a shared arena takes a limit. A session keeps the one that is registered when it is made.
+    """
+
+    def register() -> None:
+        arena, default = module.OrtAllocatorType.ORT_ARENA_ALLOCATOR, module.OrtMemType.DEFAULT
+        limit = int(min(0.9 * _platform.available_memory(), sys.maxsize))
+        where = module.OrtMemoryInfo("Cpu", arena, 0, default)
+        module.create_and_register_allocator(where, module.OrtArenaCfg({"max_mem": limit}))
+
+    # A request that needs one more session does without, rather than wait for another model's load.
+    if not _arena_lock.acquire(may_wait):
+        yield
+        return
+    try:
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        register()
+        yield
+    finally:
+        register()  # So that the session's arena goes when the session does.
+        _arena_lock.release()
 
 
 def as_text(value: object) -> str:

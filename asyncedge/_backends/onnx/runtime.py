@@ -51,10 +51,11 @@ class OnnxProgram(Program):
         side_files = graph.side_files | {
             file for name, file in graph.initializers.items() if file and name not in self._weights
         }
-        self._has_side_files = bool(side_files)
-        self._optimized = None
+        self._optimized = self._shared_session = None
         key = [self.runtime, self.module.__version__, source.digest(), repr(settings.options)]
-        key += [_digest(source.side_file(name)) for name in sorted(side_files)]
+        self.side_files = [source.side_file(name) for name in sorted(side_files)]
+        self.resident_bytes = len(source.content) + sum(map(os.path.getsize, self.side_files))
+        key += map(_digest, self.side_files)
         try:
             # A graph that was optimized for other weights, ops or devices may not be saved.
             if self.on_cpu and not (self._weights or settings.custom_ops):
@@ -145,7 +146,7 @@ class OnnxProgram(Program):
     def _open_source(self, options: Any) -> Any:
         if self._source is None:
             raise LoadError("its entry in the cache has been changed or removed")
-        if self._has_side_files:  # The runtime trusts only those that lie beside the model's file.
+        if self.side_files:  # The runtime trusts only those that lie beside the model's file.
             return self._open(str(self._source.path), options)
         return self._open(self._source.content, options)
 
@@ -164,7 +165,10 @@ class OnnxProgram(Program):
                     else:
                         options.add_initializer(name, value)
                 chosen = providers.choose(self.module, options, self._settings)
-                return self.module.InferenceSession(model, options, chosen, enable_fallback=False)
+                with providers.memory_limited(self.module, options, not self._shared_session):
+                    return self.module.InferenceSession(
+                        model, options, chosen, enable_fallback=False
+                    )
         except Exception as error:  # Its exception classes share no base.
             raise LoadError(str(error)) from None
 

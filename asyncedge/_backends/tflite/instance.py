@@ -37,7 +37,6 @@ class LiteRtInstance(Instance):
         # LiteRT polls `strlen` on this string, so it needs no GIL to learn that it must stop.
         self._stop_flag = ctypes.create_string_buffer(2)
         self._kernel_failures: list[str] = []
-        self._ops: list[list[OpTiming]] = []
         self.compiled = c_void_p()
         self.ports: list[Ports | DevicePorts] = []
         self.reset()
@@ -140,9 +139,12 @@ class LiteRtInstance(Instance):
                     return outputs
                 except (OutputOutgrown, capi.Failure) as failure:
                     self._refuse_retry(failure, signature)
+        except MemoryError:
+            self.reset()  # It would otherwise keep what it has reserved.
+            raise
         finally:
             if self._profiler:
-                self._ops.append(self._profiler.stop())
+                self._profiler.stop()
             if native_options:
                 self._library.destroy("Options", native_options)
 
@@ -168,8 +170,7 @@ class LiteRtInstance(Instance):
         self._annotations[index] = wanted
 
     def take_ops(self) -> list[list[OpTiming]]:
-        ops, self._ops = self._ops, []
-        return ops
+        return [self._profiler.read()] if self._profiler else []
 
     def stop(self) -> None:
         self._stop_flag.value = b"!"

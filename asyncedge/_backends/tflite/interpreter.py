@@ -19,6 +19,7 @@ from ..protocol import Instance, OpenShape, Program, RuntimeMissing, Settings, i
 from ..source import Source
 from . import analysis, delegates, strings
 from .graph import Entry
+from .growth import Growth
 from .side_files import whole_model
 
 
@@ -44,7 +45,8 @@ class _InterpreterProgram(Program):
     runtime = "tflite"
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        self._content, self.graph = whole_model(source)
+        self._content, self.graph, self.side_files = whole_model(source)
+        self.resident_bytes = 2 * len(self._content)  # XNNPACK packs a copy.
         graph, self._device = self.graph, settings.device
         self._module = _import_interpreter()
         if settings.options or settings.custom_ops:
@@ -102,6 +104,7 @@ class _InterpreterInstance(Instance):
     def __init__(self, program: _InterpreterProgram, threads: int) -> None:
         self._program = program
         self._threads = threads
+        self._growth = Growth()
         self._compile()
 
     def _compile(self) -> None:
@@ -140,7 +143,8 @@ class _InterpreterInstance(Instance):
         self._shapes = None  # After a failure here, the next run starts afresh.
         for index, shape in zip(entry.inputs, shapes, strict=True):
             self._interpreter.resize_tensor_input(index, shape)
-        self._interpreter.allocate_tensors()
+        with self._growth.checked(shapes):
+            self._interpreter.allocate_tensors()
         self._shapes = shapes
 
     def run(
@@ -161,6 +165,9 @@ class _InterpreterInstance(Instance):
             return [outputs[name] for name in signature.outputs]
         except (RuntimeError, ValueError) as error:
             raise InferenceError(str(error)) from None
+        except MemoryError:
+            self._compile()  # It would otherwise keep what it has reserved.
+            raise
 
     def _invoke(self, entry: Entry, inputs: Sequence[Array]) -> list[Array]:
         interpreter = self._interpreter

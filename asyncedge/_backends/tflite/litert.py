@@ -12,13 +12,14 @@ from ctypes import c_size_t, c_void_p
 from pathlib import Path
 
 import attrs
+import numpy as np
 
 from ... import _platform
 from ..._device import Preference
 from ..._errors import DeviceError, LoadError, Unsupported
 from ..._tensors import memory, packing
 from ..._tensors.resident import home_of
-from ..._tensors.specs import STRING, Signature
+from ..._tensors.specs import STRING, Array, Signature
 from ..placement import Placement
 from ..protocol import Instance, Memory, Program, Settings
 from ..source import Source
@@ -29,7 +30,7 @@ from .patch import Barriers, patch
 from .profiler import OpNames
 from .side_files import whole_model
 
-_WEIGHTS = "weights.xnnpack"
+_MODEL, _WEIGHTS = "model.tflite", "weights.xnnpack"
 _FLOAT32, _LOW_PRIORITY = 2, 1
 
 
@@ -62,7 +63,14 @@ class Variant:
             for name, (op, subgraph) in self.patched.kernel_nodes.items()
         }
         self.patched.kernel_nodes.clear()  # They keep the file's bytes alive.
+        self.model = c_void_p()
+        self._destroy: Callable[[], object] = lambda: None
+        self.read_from(self.patched.content, program)
+
+    def read_from(self, content: Array, program: "LiteRtProgram") -> None:
         library = capi.library()
+        self._destroy()
+        self.patched = attrs.evolve(self.patched, content=content)
         self.model = library.create(
             "CreateModelFromBuffer",
             program.environment,
@@ -70,14 +78,15 @@ class Variant:
             c_size_t(self.patched.content.nbytes),
             slow=True,
         )
-        weakref.finalize(self, library.destroy, "Model", self.model).atexit = False
+        self._destroy = finalizer = weakref.finalize(self, library.destroy, "Model", self.model)
+        finalizer.atexit = False
 
 
 class LiteRtProgram(Program):
     runtime = "litert"
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        content, graph = whole_model(source)
+        content, graph, self.side_files = whole_model(source)
         library = capi.library()
         self.device = settings.device
         self.on_cpu = self.device.kind == "cpu"
@@ -103,6 +112,12 @@ class LiteRtProgram(Program):
             self._entry = settings.cache.fetch(key, self._fill_cache)
             if self._entry:
                 resources.callback(self._entry.close)
+            self.resident_bytes = 2 * len(content)  # The file, and XNNPACK's packed copy.
+            if self._entry and self._entry.has(_WEIGHTS):
+                # The unpacked weights are never read again, and mapped they then cost nothing.
+                mapped = np.memmap(self._entry.folder / _MODEL, mode="c")
+                self._plain.read_from(np.asarray(mapped), self)
+                self.resident_bytes = max(len(content), self._entry.size(_WEIGHTS))
             if self._entry and not self.on_cpu:  # The GPU's driver writes to its folder.
                 self._compiled_files = Path(resources.enter_context(tempfile.TemporaryDirectory()))
                 shutil.copytree(self._entry.folder, self._compiled_files, dirs_exist_ok=True)
@@ -165,6 +180,8 @@ class LiteRtProgram(Program):
 
     def _fill_cache(self, folder: Path) -> None:
         LiteRtInstance(self, self._plain, 1, build_in=folder).close()
+        if (folder / _WEIGHTS).exists():
+            (folder / _MODEL).write_bytes(self._plain.patched.content.data)
 
     def option_groups(
         self, threads: int, profiled: bool, build_in: Path | None

@@ -86,7 +86,9 @@ def patch(
     signatures = [editors[entry.subgraph].expose(entry) for entry in graph.entries]
     for editor, subgraph in zip(editors, graph.subgraphs, strict=True):
         if barriers == "everywhere":
-            editor.add_barriers(range(len(editor.operators)))
+            editor.add_barriers(
+                [i for i in range(len(editor.operators)) if not _is_activation(subgraph, i)]
+            )
         elif barriers == "paced":
             editor.add_barriers(_barrier_positions(subgraph))
     root = rebuilt_root(graph) | {
@@ -131,12 +133,11 @@ def _code(name: str) -> dict[int, Any]:
 
 
 def _barrier_positions(subgraph: Subgraph) -> list[int]:
-    """The operators to put a barrier before."""
+    """The operators to put a barrier before: never one that XNNPACK would fuse with the last."""
     costs = [analysis.estimated_cost(op, subgraph, _DYNAMIC_LENGTH) for op in subgraph.operators]
     stretch = _STRETCH
     if any(None in subgraph.tensors[index].declared_shape for index in subgraph.inputs):
         stretch = min(stretch, sum(costs) // _DYNAMIC_PARTS)
-    names = [op.name for op in subgraph.operators]
     positions = []
     spent = 0
     for position, cost in enumerate(costs):
@@ -144,7 +145,8 @@ def _barrier_positions(subgraph: Subgraph) -> list[int]:
             spent
             and cost
             and spent + cost > stretch
-            and not _fuse(names[position - 1 : position + 1])
+            and subgraph.operators[position - 1].name != "PAD"
+            and not _is_activation(subgraph, position)
         ):
             positions.append(position)
             spent = 0
@@ -152,10 +154,13 @@ def _barrier_positions(subgraph: Subgraph) -> list[int]:
     return positions
 
 
-def _fuse(pair: list[str]) -> bool:
-    """Whether XNNPACK may run two neighbouring ops as one, which a barrier would prevent."""
-    first, second = pair
-    return first != second and (first == "PAD" or second.startswith("RELU"))
+def _is_activation(subgraph: Subgraph, position: int) -> bool:
+    """One that XNNPACK makes part of the op before it, so that it takes no time of its own."""
+    if not 0 < position < len(subgraph.operators):
+        return False
+    before, op = subgraph.operators[position - 1 : position + 1]
+    clamps = before.name in ("ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+    return clamps and op.name.startswith("RELU") and op.inputs == before.outputs
 
 
 class _Editor:

@@ -13,6 +13,7 @@ from ..._tensors.binding import misfit
 from ..._tensors.specs import STRING, Array, Shape, Signature
 from ..protocol import Memory
 from . import capi, strings
+from .growth import Growth
 
 # Room for an output whose size is known only after the run. Pages cost nothing until they are
 # written, and too little room costs a second run.
@@ -47,6 +48,8 @@ class _Port:
             self.handle = self.wrap(self.staging)
 
     def reserve(self, capacity: int) -> None:
+        if capacity > _FIRST_CAPACITY:
+            memory.check_room(capacity // 2)
         self.unbind()
         pages = mmap.mmap(-1, capacity + memory.PADDING, access=mmap.ACCESS_COPY)
         self.staging = np.frombuffer(pages, np.uint8, capacity)
@@ -70,6 +73,7 @@ class BasePorts:
         self.signature = signature
         self.shapes: list[Shape] | None = None
         self.scheduling = capi.SchedulingInfo(capi.SchedulingInfo.HAS_PRIORITY)
+        self._growth = Growth()
         self._where = (compiled, c_size_t(signature.index))
         self._layouts = (capi.Layout * len(signature.outputs))()
 
@@ -92,7 +96,8 @@ class BasePorts:
                     (c_int32 * len(shape))(*shape),
                     c_size_t(len(shape)),
                 )
-        output_shapes = self.output_shapes(allocate=True)
+        with self._growth.checked(shapes):
+            output_shapes = self.output_shapes(allocate=True)
         self.bind(shapes, output_shapes)
         self.shapes = shapes
         return output_shapes

@@ -53,8 +53,11 @@ class Profiler:
     def start(self) -> None:
         self._library.call("StartProfiler", self._handle)
 
-    def stop(self) -> list[OpTiming]:
+    def stop(self) -> None:
         self._library.call("StopProfiler", self._handle)
+
+    def read(self) -> list[OpTiming]:
+        """The latest run's."""
         events = (_Event * self._library.get("GetNumProfilerEvents", c_int, self._handle))()
         if events:
             self._library.call("GetProfilerEvents", self._handle, len(events), events)
@@ -71,6 +74,7 @@ class Profiler:
                 previous = None
                 ops = self._ops[subgraph]
                 if op := ops.get(event.position):
+                    upcoming.pop(subgraph, None)
                     start = event.start / 1e6
                     timings.append(
                         OpTiming(op[2], op[1], op[0], subgraph, "cpu", start, microseconds)

@@ -1,5 +1,6 @@
 """Weights that a .tflite file keeps in other files, brought into the model in memory."""
 
+from pathlib import Path
 from typing import Any
 
 from ..._errors import LoadError
@@ -12,11 +13,11 @@ from .schema import BufferField, ExternalBufferField, ModelField, SubgraphField,
 _TENSOR_SCALARS = {TensorField.TYPE, TensorField.IS_VARIABLE, TensorField.HAS_RANK}
 
 
-def whole_model(source: Source) -> tuple[bytes, Graph]:
+def whole_model(source: Source) -> tuple[bytes, Graph, list[Path]]:
     graph = read_graph(source.content)
     external = graph.table.tables(ModelField.EXTERNAL_BUFFERS)
     if not external:
-        return source.content, graph
+        return source.content, graph, []
     files = [
         source.side_file(group.text(0)) for group in graph.table.tables(ModelField.EXTERNAL_GROUPS)
     ]
@@ -49,7 +50,7 @@ def whole_model(source: Source) -> tuple[bytes, Graph]:
         ModelField.EXTERNAL_BUFFERS: None,
     }
     content = with_prefix(rebuilt_root(graph) | changes, source.content, graph).tobytes()
-    return content, read_graph(content)
+    return content, read_graph(content), files
 
 
 def _inlined(tensor: Table, by_id: dict[int, int]) -> Any:

@@ -160,6 +160,7 @@ def cluster(request, private_cache):
         yield None
         return
     assert is_isolated(), "run this through tests.isolated"
+    import ray
     from ray.cluster_utils import Cluster
 
     small = {"object_store_memory": 200 * 1024**2}
@@ -170,4 +171,5 @@ def cluster(request, private_cache):
         started.add_node(num_cpus=8, **small)
     started.connect()
     yield started
+    ray.shutdown()
     started.shutdown()

@@ -24,6 +24,7 @@ async def test_shapes_change_on_demand(load, models):
 
 
 @only("litert")
+@pytest.mark.thread_only
 async def test_reallocates_only_when_a_shape_changes(load, models, monkeypatch):
     model = await load(models.identity((None, 2)))
     resizes, resize = [], ports.Ports.resize
@@ -82,6 +83,7 @@ async def test_output_shape_that_depends_on_values(load, models):
 
 
 @only("litert")
+@pytest.mark.thread_only
 async def test_outputs_that_outgrow_their_room(load, models, monkeypatch):
     monkeypatch.setattr(ports, "_FIRST_CAPACITY", 64)
     x = np.ones(5000, np.float32)

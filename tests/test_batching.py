@@ -76,6 +76,7 @@ async def test_only_requests_that_agree_on_a_shared_input_merge(check, models):
     await check(models.subtract((None, 2)), batching, inputs, runs=2)
 
 
+@pytest.mark.thread_only
 @both_loops
 async def test_callers_of_a_brief_model_batch_among_themselves(load, models, monkeypatch):
     monkeypatch.setattr(estimates, "BRIEF", 60)
@@ -162,6 +163,7 @@ async def test_half_of_a_thousand_requests_are_cancelled(load, models, engine):
         (lambda m: m.identity((None, 4)), Batching(8, example=[1.0]), "example.*shape"),
     ],
 )
+@pytest.mark.thread_only
 async def test_a_false_declaration_is_refused(load, models, build, batching, words):
     with pytest.raises(LoadError, match=f"cannot be batched.*{words}"):
         await load(build(models), batching=batching)

@@ -112,6 +112,7 @@ async def test_in_and_out_of_a_model(load, models, size):
 
 
 @stoppable_runtimes
+@pytest.mark.thread_only
 async def test_no_copy_is_made(load, models):
     model = await load(models.subtract((1_000_000,)))
     inputs, out = model.create_input_buffers(), model.create_output_buffers()

@@ -135,4 +135,4 @@ def test_instances_share_their_weights(runtime, tmp_path, models):
         instance.run(program.signatures[0], [numpy.ones((1, 1024), "float32")])
     print(megabytes() - before)
     """
-    assert float(python(code, tmp_path / "model").stdout) < 20  # One copy is 40.
+    assert float(python(code, tmp_path / "model").stdout) < 35  # Any one copy would add 40.

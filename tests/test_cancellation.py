@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -22,8 +23,14 @@ from .helpers import FOR_EVER, ROOT, both_loops, eventually, only, stoppable_run
 
 async def mid_run(model):
     await eventually(lambda: model.statistics().running)
-    start = time.process_time()
-    await eventually(lambda: time.process_time() > start + 0.05)
+
+    def cpu_seconds():
+        if model.pid is None:
+            return time.monotonic() if model._actor.traits.is_remote else time.process_time()
+        return sum(map(int, Path(f"/proc/{model.pid}/stat").read_text().split()[13:15])) / 100
+
+    start = cpu_seconds()
+    await eventually(lambda: cpu_seconds() > start + 0.05)
 
 
 async def assert_the_core_is_free(model):

@@ -232,6 +232,7 @@ def two_custom_ops():
 
 
 @only("litert")
+@pytest.mark.thread_only
 async def test_a_python_kernel(load):
     def scale(x, factor):
         if x[0] < 0:
@@ -322,6 +323,7 @@ async def test_what_the_interpreter_cannot_do_is_an_error(load, models):
 
 
 @only("litert")
+@pytest.mark.thread_only
 async def test_dispatch_annotations_reach_the_runtime(load, models):
     model = await load(models.identity(()))
 

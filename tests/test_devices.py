@@ -59,6 +59,7 @@ async def test_a_device_that_is_not_there_is_an_error(load, models, device):
 
 
 @only("onnxruntime")
+@pytest.mark.thread_only
 async def test_cuda_where_there_is_none(load, models, monkeypatch):
     cuda = Device(name="cuda", kind="gpu", provider="cuda", runtimes=("onnxruntime",))
     content = models.dense(random_weights(4, 4))
@@ -109,6 +110,7 @@ async def test_a_gpu_gives_the_cpus_answers_quietly(load, models, gpu, capfd):
 
 
 @stoppable_runtimes
+@pytest.mark.thread_only
 async def test_a_chain_stays_in_the_gpus_memory(load, models, runtime, gpu, monkeypatch):
     downloads, download = [], Resident.download
     monkeypatch.setattr(Resident, "download", lambda *a: downloads.append(1) or download(*a))

@@ -70,6 +70,7 @@ async def test_any_form_gives_the_same_result(load, models, side):
         ("bool", [0, 1], [False, True]),
     ],
 )
+@pytest.mark.thread_only
 async def test_values_that_fit_are_converted(load, models, dtype, given, expected):
     model = await load(models.identity(np.shape(given), dtype))
     assert_same(await model.run(given), {"y": np.array(expected, dtype)})
@@ -101,6 +102,7 @@ async def test_values_that_fit_are_converted(load, models, dtype, given, expecte
         ((1,), object, [5], "expects strings"),
     ],
 )
+@pytest.mark.thread_only
 async def test_likely_mistakes_are_refused_before_any_run(load, models, shape, dtype, given, words):
     model = await load(models.identity(shape, dtype))
     with pytest.raises(InputError, match=f"input 'x'.*{words}"):
@@ -117,6 +119,7 @@ async def test_names_are_checked(load, models):
 
 
 @pytest.mark.parametrize("options", [{"priority": 1001}, {"priority": "high"}, {"timeout": "1"}])
+@pytest.mark.thread_only
 async def test_options_are_checked(load, models, options):
     with pytest.raises(InputError, match=next(iter(options))):
         await (await load(models.identity(()))).run(1, **options)
@@ -135,6 +138,7 @@ async def test_changing_an_array_after_submit_changes_nothing(load, models, size
 
 
 @pytest.mark.parametrize("runtime", ["litert", "onnxruntime"])
+@pytest.mark.thread_only
 async def test_a_plain_array_is_copied_once(load, models):
     model = await load(models.dense([np.ones((4096, 1), np.float32)]))
     x = np.asfortranarray(np.ones((500, 4096)))

@@ -145,7 +145,7 @@ async def test_a_large_frame_is_copied_once_each_way(engine):
 
 
 async def test_nothing_outlives_the_engine(make_engine):
-    descriptors = set(os.listdir("/proc/self/fd"))
+    descriptors = len(os.listdir("/proc/self/fd"))
     engine = make_engine()
     model = await engine.load(tflite.count_to(), worker="process", runtime="tflite")
     pid = model.pid
@@ -160,7 +160,8 @@ async def test_nothing_outlives_the_engine(make_engine):
         await engine.load(tflite.count_to(), worker="process")
     await engine.aclose()
     assert not is_alive(pid)
-    assert set(os.listdir("/proc/self/fd")) <= descriptors | {max(descriptors, key=int)}
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert "memfd:asyncedge" not in Path("/proc/self/maps").read_text()
 
 
 def test_a_worker_dies_with_a_parent_that_has_no_main_guard(tmp_path):

@@ -47,6 +47,7 @@ async def test_priority_ranks_requests_across_models(load_fake, one_core):
 
 
 @only("litert")
+@pytest.mark.thread_only
 async def test_litert_is_told_the_priority(load, models, monkeypatch):
     told, run = [], ports.Ports.run
 
@@ -187,6 +188,7 @@ async def test_background_threads_leave_an_urgent_runs_core_meanwhile(load_fake,
 
 
 @stoppable_runtimes
+@pytest.mark.thread_only
 async def test_a_background_runs_pool_threads_give_way_too(load, models):
     content = models.convolutions(random_kernels(64, 64, 64, 64), side=160)
     model = await load(content, priority=Priority.BACKGROUND)

@@ -87,7 +87,7 @@ async def test_an_urgent_item_overtakes_a_backlog_at_each_stage(load_fake, make_
 
     backlog = Stream([tag(n) for n in range(8)]).prioritize(Priority.BACKGROUND)
     urgent = Stream(receive).prioritize(Priority.URGENT).drop_stale(100)
-    stream = backlog.merge(urgent).map(first, ordered=False)
+    stream = backlog.merge(urgent).map(first, concurrency=9, ordered=False)
     one.held.add(4)
     async with stream.map(on_second, concurrency=9, ordered=False).open() as results:
         await eventually(lambda: first.statistics().queued == 8)

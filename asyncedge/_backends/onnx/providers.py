@@ -107,6 +107,7 @@ def choose(module: Any, options: Any, settings: Settings) -> list[Any] | None:
     if device.provider == "webgpu" and settings.preference == Preference.LOW_POWER:
         own.setdefault("powerPreference", "low-power")
     if device.kind != "cpu":
+        _register_plugins(module)
         for offer in module.get_ep_devices():
             is_its_kind = device.is_software or offer.device.type.name.lower() == device.kind
             if provider_name(offer.ep_name) == device.provider and is_its_kind:

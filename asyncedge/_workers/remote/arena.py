@@ -38,10 +38,18 @@ class Arena:
         self.pages = mmap.mmap(self.descriptor, size)
         self._start = memory.address(np.frombuffer(self.pages, np.uint8, 1))
         self._used = 0
+        self._is_open = True
         self._lock = threading.Lock()
         self._warm: defaultdict[int, deque[int]] = defaultdict(deque)
         self._cold: defaultdict[int, deque[int]] = defaultdict(deque)
-        self.close = weakref.finalize(self, os.close, self.descriptor)
+        self._close_descriptor = weakref.finalize(self, os.close, self.descriptor)
+
+    def close(self) -> None:
+        """The memory goes with the last array in it."""
+        with self._lock:
+            self._close_descriptor()
+            self._is_open = False
+            self.pages = mmap.mmap(-1, 1)
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """As `memory.empty`, but large arrays are shared."""
@@ -57,6 +65,11 @@ class Arena:
         memory.check_room(needed)
         size = max(1 << (needed - 1).bit_length(), mmap.PAGESIZE)
         with self._lock:
+            if (
+                not self._is_open
+            ):  # The request is about to be refused, or to move to a new version.
+                return memory.aligned(shape, dtype)
+            pages = self.pages
             free = self._warm[size] or self._cold[size]
             if free:
                 offset = free.pop()
@@ -65,16 +78,17 @@ class Arena:
             else:
                 raise MemoryError("the memory shared with the worker is used up")
         # Views of the array keep this block alive, and so the space reserved.
-        block = np.frombuffer(self.pages, np.uint8, size, offset)
+        block = np.frombuffer(pages, np.uint8, size, offset)
         weakref.finalize(block, self._free, offset, size).atexit = False
         return np.ndarray(shape, dtype, block)
 
     def _free(self, offset: int, size: int) -> None:
         """From any thread at any time, so it takes no lock."""
-        if len(self._warm[size]) < _WARM_BLOCKS:
+        pages = self.pages
+        if len(self._warm[size]) < _WARM_BLOCKS or not self._is_open:
             self._warm[size].append(offset)
         else:
-            _platform.discard_pages(self.pages, offset, size)
+            _platform.discard_pages(pages, offset, size)
             self._cold[size].append(offset)
 
     def cool(self) -> None:

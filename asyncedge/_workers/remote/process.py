@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import signal
 import socket
@@ -148,16 +149,18 @@ class _ProcessInstance(RemoteInstance):
         ]
         this_run = (order.signature, [array.shape for array in inputs])
         is_repeat = this_run == self._last_run and self._owner.traits.predictable
-        if self._last_run and self._last_run[0] != order.signature:
+        outputs = self._owner.signatures[order.signature].outputs
+        if not self._last_run or self._last_run[0] != order.signature:
             self._offered = {}
+            for position, spec in enumerate(outputs.values()):
+                self._offer(position, spec.name, spec.smallest_shape, spec.dtype)
         replies, asynchronous = self.call(
             "run", tuple(order), self._begun_at, sent, self._offered, is_repeat
         )
         self._last_run = this_run
-        names = self._owner.signatures[order.signature].outputs
         self._offered = {}
         return [
-            self._collect(i, name, replies[i], out.get(name)) for i, name in enumerate(names)
+            self._collect(i, name, replies[i], out.get(name)) for i, name in enumerate(outputs)
         ], asynchronous
 
     def _shared(self, array: Array) -> Array:
@@ -175,11 +178,14 @@ class _ProcessInstance(RemoteInstance):
             self._offered[position] = (name, reply)
             return array
         array = wire.restored(reply)
-        if array.nbytes > memory.SMALL and not array.dtype.hasobject:
-            self._blocks[position] = self._arena.shared(array.shape, array.dtype)
+        self._offer(position, name, array.shape, array.dtype)
+        return array
+
+    def _offer(self, position: int, name: str, shape: Shape, dtype: np.dtype[Any]) -> None:
+        if math.prod(shape) * dtype.itemsize > memory.SMALL and not dtype.hasobject:
+            self._blocks[position] = self._arena.shared(shape, dtype)
             if place := self._arena.place_of(self._blocks[position]):
                 self._offered[position] = (name, place)
-        return array
 
     def send_stop(self, serial: int) -> None:
         with contextlib.suppress(OSError):  # Dead or hung, which the supervisor deals with.

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENVS := .venvs
 
-.PHONY: demo test lint bench test-process test-ray test-tflite-runtime test-install
+.PHONY: demo test lint bench chaos test-process test-ray test-tflite-runtime test-install
 .PRECIOUS: $(VENVS)/%/ready
 
 # One virtual environment for each set of extras.
@@ -25,6 +25,10 @@ lint: $(VENVS)/dev/ready
 
 bench: $(VENVS)/bench/ready
 	$(<D)/bin/python -m benchmarks $(ARGS)
+	$(<D)/bin/python -m benchmarks.report
+
+chaos: $(VENVS)/dev/ready
+	$(<D)/bin/python -m benchmarks.chaos $(ARGS)
 
 # The tests that suit any kind of worker, on the other two kinds.
 test-process: $(VENVS)/dev/ready

@@ -1,19 +1,25 @@
-"""python -m benchmarks [SUITE[:FUNCTION] ...]"""
+"""python -m benchmarks [all | SUITE[:FUNCTION] ...]"""
 
 import importlib
+import subprocess
 import sys
 
 from rich.progress import Progress
 
-from .harness import console, record, show
+from tests.isolated import is_isolated
 
-SUITES = ["cancellation", "concurrency", "priority", "batching", "pipeline"]
+from .harness import MAIN_SUITES, SUITES, console, record, show
 
 
 def main(chosen):
     plan = {}
-    for choice in chosen or SUITES:
+    for choice in SUITES if chosen == ["all"] else chosen or MAIN_SUITES:
         suite, _, only = choice.partition(":")
+        if suite == "workers" and not is_isolated():
+            subprocess.run(
+                [sys.executable, "-m", "tests.isolated", "benchmarks", choice], check=True
+            )
+            continue
         benchmarks = importlib.import_module(f".{suite}", __package__).BENCHMARKS
         plan[choice] = [b for b in benchmarks if only in ("", getattr(b, "func", b).__name__)]
     # Redrawn only between benchmarks, since a drawing thread would disturb them.

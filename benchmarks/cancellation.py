@@ -10,7 +10,7 @@ import numpy as np
 import asyncedge
 
 from . import peers, subjects
-from .harness import OURS, compare
+from .harness import compare, on_both_loops
 from .loads import RATE, by_rate
 from .subjects import CORES, RUNTIMES
 
@@ -56,7 +56,7 @@ def _core_free(seconds):
 
 def stopping(runtime):
     subject = subjects.convolutions(runtime, 0.3)
-    ours = {n: partial(anyio.run, _cancel_ours, subject, backend=n.split()[-1]) for n in OURS}
+    ours = on_both_loops(_cancel_ours, subject)
     rivals = {"asyncio.to_thread": peers.unbatched([(1, CORES)])["asyncio.to_thread"]}
     title = f"Cancelling a {subject.duration} run on {runtime}"
     race = compare(title, ours | peers.measuring(_cancel_peer, subject, rivals), seconds=1.5)

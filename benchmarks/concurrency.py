@@ -7,7 +7,7 @@ import anyio
 import asyncedge
 
 from . import loads, peers, subjects
-from .harness import OURS, compare
+from .harness import compare, on_both_loops
 from .loads import RATE, by_rate
 from .subjects import RUNTIMES
 
@@ -75,7 +75,7 @@ def chain():
             alone = sum([await mean_seconds([step]) for step in steps])
             return {"chain over the sum alone": await mean_seconds(steps) / alone}
 
-    contenders = {name: partial(anyio.run, main, backend=name.split()[-1]) for name in OURS}
+    contenders = on_both_loops(main)
     race = compare("Three CNNs in a chain, one caller", contenders, seconds=0.6)
     return race.check("chain", "time over the sum alone", "chain over the sum alone", "<=", 1.25)
 

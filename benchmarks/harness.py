@@ -5,14 +5,18 @@ import json
 import operator
 import os
 import statistics
+from functools import partial
 from pathlib import Path
 
+import anyio
 import attrs
 from rich.console import Console
 from rich.table import Table
 
 RESULTS = Path(__file__).parent / "results"
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+MAIN_SUITES = ["cancellation", "concurrency", "priority", "batching", "pipeline"]
+SUITES = [*MAIN_SUITES, "features", "workers", "footprint"]
 OURS = ("asyncedge, trio", "asyncedge, asyncio")
 
 console = Console(width=None if Console().is_terminal else 150)
@@ -54,7 +58,14 @@ class Comparison:
         return self
 
 
-def compare(title, contenders, *, tune=None, seconds=1.0):
+def on_both_loops(measure, *arguments):
+    """Our two contenders, from `await measure(*arguments, seconds)`."""
+    return {
+        name: partial(anyio.run, measure, *arguments, backend=name.split()[-1]) for name in OURS
+    }
+
+
+def compare(title, contenders, *, tune=None, seconds=1.0, rounds=ROUNDS):
     """Measure each contender in turn, for several rounds.
 
     A contender is `measure(seconds) -> {metric: figure}`, or a dict of such variants, of which a
@@ -70,7 +81,7 @@ def compare(title, contenders, *, tune=None, seconds=1.0):
             settings[name] = max(variants, key=lambda key: tune(variants[key](seconds / 2)))
         chosen[name] = variants[settings[name]]
     samples = {name: {} for name in chosen}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, measure in chosen.items():
             gc.collect()
             for metric, figure in measure(seconds).items():

@@ -48,6 +48,16 @@ async def closed_loop(infer, subject, seconds, callers):
     return {RATE: await drive(seconds)}
 
 
+async def mean_seconds(call, seconds):
+    for _ in range(5):
+        await call()
+    start, count = perf_counter(), 0
+    while perf_counter() < start + seconds:
+        await call()
+        count += 1
+    return (perf_counter() - start) / count
+
+
 def callers(count):
     return functools.partial(closed_loop, callers=count)
 

@@ -18,7 +18,7 @@ from tests import stock
 from tests.models import models_for
 
 from . import peers, subjects
-from .harness import OURS, compare
+from .harness import OURS, compare, on_both_loops
 from .subjects import CORES
 
 CAMERAS, MICROPHONES, FACES = 4, 8, 2
@@ -287,7 +287,7 @@ async def _stage_costs(_, items=3000, depth=3):
 
 
 def stage_cost():
-    contenders = {name: partial(anyio.run, _stage_costs, backend=name.split()[-1]) for name in OURS}
+    contenders = on_both_loops(_stage_costs)
     race = compare("What a stage that does nothing adds to each item", contenders)
     for name in STAGES:
         race.check("Stage cost", name, name, "<=", 30)

@@ -19,6 +19,7 @@ class Subject:
     content: bytes
     inputs: list
     pad: dict = attrs.Factory(dict)
+    all_outputs: bool = False
 
     @functools.cached_property
     def answers(self):
@@ -35,19 +36,22 @@ class Subject:
         if self.content[4:8] != b"TFL3":
             session = stock.session(self.content, threads)
             names = [output.name for output in session.get_outputs()]
+            if self.all_outputs:
+                return functools.partial(session.run, names)
             return lambda inputs: session.run(names, inputs)[0]
         interpreter = stock.interpreter(self.content, num_threads=threads)
-        ((name, source),) = ((d["name"], d["index"]) for d in interpreter.get_input_details())
+        sources = {detail["name"]: detail["index"] for detail in interpreter.get_input_details()}
         target = interpreter.get_output_details()[0]["index"]
-        shape = None
+        shapes = {}
 
         def run(inputs):
-            nonlocal shape
-            x = inputs[name]
-            if x.shape != shape:
-                interpreter.resize_tensor_input(source, shape := x.shape)
-                interpreter.allocate_tensors()
-            interpreter.set_tensor(source, x)
+            for name, x in inputs.items():
+                if x.shape != shapes.get(name):
+                    interpreter.resize_tensor_input(sources[name], x.shape)
+                    interpreter.allocate_tensors()
+                    shapes[name] = x.shape
+                    return run(inputs)
+                interpreter.set_tensor(sources[name], x)
             interpreter.invoke()
             return interpreter.get_tensor(target)
 

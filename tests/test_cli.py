@@ -102,3 +102,15 @@ def test_mistakes_get_one_line(cli, tmp_path, arguments, words):
     message = cli(tflite.identity((2,), "int8", (1.0, 0)), "run", *arguments, status=1)
     assert words in message
     assert message.count("\n") == 1
+
+
+def test_bench(cli, models):
+    options = ["--seconds", "0.02", "--callers", "1", "8"]
+    report = cli(models.subtract((None, 4)), "bench", *options, "--json")
+    servers = ["asyncedge", "batching", "to_thread"]
+    assert [(row["callers"], row["server"]) for row in report["rows"]] == [
+        (callers, server) for callers in (1, 8) for server in servers
+    ]
+    assert all(0 < row["p50_ms"] <= row["p99_ms"] for row in report["rows"])
+    assert "batching" in report["advice"]
+    assert "cannot be batched" in cli(models.identity((3,)), "bench", *options)

@@ -290,3 +290,8 @@ def test_parsing_a_damaged_profile(tmp_path_factory, content):
     path.write_bytes(content)
     with contextlib.suppress(asyncedge.MalformedProfile, asyncedge.EmptyProfile):
         assert asyncedge.placement_from_profile(path).breakdown[0][1] > 0
+
+
+def test_a_short_chaos_run():
+    done = python("from benchmarks.chaos import main; main(20_000)")
+    assert done.returncode == 0, done.stderr

@@ -9,10 +9,10 @@ import trio
 
 import asyncedge
 
-from . import devices, inspect, profile, run
+from . import bench, devices, inspect, profile, run
 from .terminal import console, printable
 
-_COMMANDS = {"inspect": inspect, "run": run, "devices": devices, "profile": profile}
+_COMMANDS = {"inspect": inspect, "run": run, "devices": devices, "profile": profile, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

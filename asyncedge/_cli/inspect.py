@@ -9,7 +9,7 @@ from rich.console import Console
 
 from asyncedge import Engine, LoadError, TensorSpec, open_engine
 
-from .models import add_model_arguments, load
+from .models import add_model_arguments, load, why_not_batched
 from .terminal import printable, shape_text, table
 
 add_arguments = add_model_arguments
@@ -23,14 +23,14 @@ async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
                 for key, signature in model.signatures.items()
             }
             report = {"name": model.name, "runtime": model.runtime, "signatures": signatures}
-        return report | {"batching": await batching_verdict(engine, arguments)}
+        return report | {"batching": await _batching_verdict(engine, arguments)}
 
 
-async def batching_verdict(engine: Engine, arguments: argparse.Namespace) -> dict[str, Any]:
+async def _batching_verdict(engine: Engine, arguments: argparse.Namespace) -> dict[str, Any]:
     try:
         await (await load(engine, arguments, batching=4)).aclose()
     except LoadError as error:
-        return {"possible": False, "reason": str(error).rpartition("cannot be batched: ")[2]}
+        return {"possible": False, "reason": why_not_batched(error)}
     return {"possible": True, "reason": None}
 
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from asyncedge import Engine, InputError, Model, Signature
+from asyncedge import Engine, InputError, LoadError, Model, Signature
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,3 +31,7 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def why_not_batched(error: LoadError) -> str:
+    return str(error).rpartition("cannot be batched: ")[2]

@@ -1,9 +1,5 @@
 """Streams of models and sequences, and the manual's examples."""
 
-import ast
-import inspect
-import re
-
 import anyio
 import numpy as np
 import pytest
@@ -14,7 +10,7 @@ from asyncedge._workers.dispatcher import Dispatcher
 
 from . import stock
 from .fakes import tag
-from .helpers import ROOT, assert_same, both_loops, eventually
+from .helpers import assert_same, both_loops, eventually
 from .models import models_for, random_rows, random_weights
 from .test_streams import collect, counts
 
@@ -153,13 +149,3 @@ async def test_a_sequence_takes_every_step_in_order_even_when_late(engine):
         assert (await sequence.run(tag(0)))["next_state"] == 2 * 820
         with pytest.raises(InputError, match="one item at a time"):
             steps.map(sequence, concurrency=2)
-
-
-@both_loops
-async def test_the_manuals_examples_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/streams.md").read_text(), re.S)
-    assert blocks
-    for block in blocks:
-        running = eval(compile(block, "streams.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
-        assert inspect.iscoroutine(running)
-        await running

@@ -158,6 +158,11 @@ def _anyio_on_asyncio() -> Any:
     return anyio.lowlevel.current_token().backend_class
 
 
+def forget(waiter: Waiter, waiters: list[Any]) -> None:
+    """Take a waiter that has given up off a list, unless it has been woken meanwhile."""
+    monitor.post(lambda: waiters.remove(waiter) if waiter in waiters else None)
+
+
 def task_waiter() -> TaskWaiter:
     return _TrioWaiter() if in_trio_task() else _AsyncioWaiter()
 

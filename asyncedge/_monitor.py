@@ -11,34 +11,52 @@ from collections.abc import Callable
 
 
 class _Monitor:
-    __slots__ = ("_deferred", "_lock")
+    __slots__ = ("_deferred", "_lock", "_posted")
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._posted: deque[Callable[[], object]] = deque()
         self._deferred: deque[Callable[[], object]] = deque()
 
-    def defer(self, action: Callable[[], object]) -> None:
-        """Do `action` just after the lock is released.
+    def post(self, action: Callable[[], object]) -> None:
+        """Do `action` inside the monitor: now if it is free, or else before anyone next enters.
 
-        For waking another thread, whose first step would otherwise be to block on this lock.
+        This never blocks, so it suits clean-up. A collection or a signal can set that off on a
+        thread that is already inside.
         """
-        self._deferred.append(action)
+        self._posted.append(action)
+        if self._lock.acquire(False):
+            self.__exit__(None, None, None)
+
+    def defer(self, wake: Callable[[], object]) -> None:
+        """Wake another thread just after the lock is released, or it would only block on it."""
+        self._deferred.append(wake)
 
     def start_afresh(self) -> None:
         self._lock = threading.Lock()
+        self._posted.clear()
         self._deferred.clear()
 
     def __enter__(self) -> None:
         self._lock.acquire()
+        while self._posted:
+            self._posted.popleft()()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._lock.release()
+        # Checked after the release, so that a late post either finds the lock free or is seen.
+        while self._posted and self._lock.acquire(False):
+            try:
+                while self._posted:
+                    self._posted.popleft()()
+            finally:
+                self._lock.release()
         while self._deferred:
             try:
-                action = self._deferred.popleft()
+                wake = self._deferred.popleft()
             except IndexError:  # Another thread on its way out took it.
                 return
-            action()
+            wake()
 
 
 monitor = _Monitor()

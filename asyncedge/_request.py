@@ -7,7 +7,7 @@ from time import monotonic
 from trio.lowlevel import enable_ki_protection
 
 from ._errors import AsyncEdgeError, InputError
-from ._loop import ThreadWaiter, Waiter, checkpoint, current_task, task_waiter
+from ._loop import ThreadWaiter, Waiter, checkpoint, current_task, forget, task_waiter
 from ._monitor import monitor
 from ._scheduling.terms import checked_priority, checked_timeout, current_terms
 from ._tensors.binding import Result
@@ -99,10 +99,13 @@ async def make(call: Call, wait: bool) -> Result:
     try:
         await waiter.wait()
     except BaseException:
-        with monitor:
-            call.actor.dispatcher.cancel(call)
+        _cancel(call)
         raise
     return call.unwrap()
+
+
+def _cancel(call: Call) -> None:
+    monitor.post(lambda: call.actor.dispatcher.cancel(call))
 
 
 class Request:
@@ -119,13 +122,13 @@ class Request:
         return self._call.id
 
     def done(self) -> bool:
-        return self._call.state >= COMPLETED
+        with monitor:
+            return self._call.state >= COMPLETED
 
     @enable_ki_protection
     def cancel(self) -> None:
         """Stop the work, wherever the back end can. A request that has ended stays as it is."""
-        with monitor:
-            self._call.actor.dispatcher.cancel(self._call)
+        _cancel(self._call)
 
     @enable_ki_protection
     async def result(self) -> Result:
@@ -138,7 +141,7 @@ class Request:
         try:
             await waiter.wait()
         except BaseException:
-            self._stop_watching(waiter)
+            forget(waiter, self._call.waiters)
             raise
         return self._call.unwrap()
 
@@ -151,7 +154,7 @@ class Request:
         waiter = ThreadWaiter()
         try:
             if self._watch(waiter) and not waiter.wait(timeout):
-                self._stop_watching(waiter)
+                forget(waiter, self._call.waiters)
                 if not self.done():
                     raise TimeoutError(f"no result after {timeout} s; the request goes on")
         except KeyboardInterrupt:
@@ -161,12 +164,7 @@ class Request:
 
     def _watch(self, waiter: Waiter) -> bool:
         with monitor:
-            if self.done():
+            if self._call.state >= COMPLETED:
                 return False
             self._call.waiters.append(waiter)
             return True
-
-    def _stop_watching(self, waiter: Waiter) -> None:
-        with monitor:
-            if not self.done():
-                self._call.waiters.remove(waiter)

@@ -18,10 +18,11 @@ from ._scheduling.terms import checked_timeout, current_terms
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
 from ._tensors.inputs import check_dtype, conform
-from ._tensors.locks import BufferLock, release
+from ._tensors.locks import BufferLock, Claim, release
 from ._tensors.specs import Array, TensorSpec
 from ._workers.actor import SignatureKey
 from ._workers.identity import Identity
+from ._workers.replicas import Seat
 from ._workers.route import Route
 
 
@@ -56,8 +57,7 @@ class Sequence:
             if self._closed or actor.closed:
                 raise ClosedError("the sequence is closed" if self._closed else actor.why_closed)
             seat = actor.reserve_seat()
-        # Deferred, because a collection may strike inside the monitor.
-        leave_seat: Callable[[], object] = weakref.finalize(self, monitor.defer, seat.leave)
+        leave_seat: Callable[[], object] = weakref.finalize(self, monitor.post, seat.let_go)
         try:
             if self._feeds or self._initial:
                 self._state = _initial_state(
@@ -67,8 +67,7 @@ class Sequence:
             leave_seat, self._leave_seat = self._leave_seat, leave_seat
             self._actor, self._seat = actor, seat
         finally:
-            with monitor:
-                leave_seat()
+            leave_seat()
         self._lost = False
 
     @enable_ki_protection
@@ -95,14 +94,18 @@ class Sequence:
         with monitor:
             turn = self._turn.claim(None, True, waiter.wake)
             is_our_turn = turn.granted
+        seat = None
         try:
             if not is_our_turn:
                 with anyio.move_on_after(timeout) as scope:
                     await waiter.wait()
                 if scope.cancelled_caught:
                     raise DeadlineExceeded(f"earlier steps took up all of its {timeout:.3g} s")
-            if self._closed:
-                raise ClosedError("the sequence is closed")
+            with monitor:
+                if self._closed:
+                    raise ClosedError("the sequence is closed")
+                seat = self._seat
+                seat.holders += 1
             if self._lost:
                 raise StateLost("a step was cut short or failed, so call reset() before the next")
             if out and not self._feeds.keys().isdisjoint(out):
@@ -110,7 +113,6 @@ class Sequence:
             inputs = self._with_state(inputs, self._actor.route(signature))
             timeout = deadline - monotonic() if deadline != math.inf else deadline
             call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
-            seat = self._seat
             call.seat = seat if self._actor.traits.hidden_state else None
             runs_before = seat.runs
             try:
@@ -122,8 +124,7 @@ class Sequence:
                 self._state = {name: result[source].copy() for source, name in self._feeds.items()}
             return result
         finally:
-            with monitor:
-                release([turn], None)
+            monitor.post(lambda: _end_step(turn, seat))
 
     def _with_state(self, inputs: Any, route: Route) -> Any:
         state = self._state
@@ -141,8 +142,7 @@ class Sequence:
     async def aclose(self) -> None:
         """Free its state. A step that is under way finishes, and those behind it fail."""
         self._closed = True
-        with monitor:
-            self._leave_seat()
+        self._leave_seat()
         await checkpoint()
 
     async def __aenter__(self) -> Self:
@@ -151,6 +151,12 @@ class Sequence:
     async def __aexit__(self, kind: object, *_: object) -> None:
         with anyio.CancelScope(shield=kind is not None):  # Let the block's own error out.
             await self.aclose()
+
+
+def _end_step(turn: Claim, seat: Seat | None) -> None:
+    release([turn], None)
+    if seat:
+        seat.let_go()
 
 
 def _initial_state(

@@ -266,3 +266,16 @@ async def test_a_pool_lends_each_buffer_to_one_task_at_a_time():
         await eventually(lambda: got)
     assert got == [second] != [first]
     assert pool.available == 2
+
+
+async def test_a_crowd_outside_the_queue_may_all_fail_on_entry(load_fake, one_core):
+    model, fake = await load_fake(one_core, max_queue=1)
+    spoilt, locked = cell(), cell()
+    (await fake.hold(model, 0, out={"y": spoilt})).cancel()
+    await fake.hold(model, 1)
+    model.submit(tag(2))
+    async with locked.lock_for_read():
+        crowd = [model.submit(spoilt, out={"y": locked}, wait=True) for _ in range(2000)]
+        fake.release()
+        await eventually(crowd[-1].done)
+    assert (await model.run(tag(3))).array == 3

@@ -16,6 +16,7 @@ import pytest
 import trio.testing
 
 from asyncedge import DeadlineExceeded, InferenceError, RequestCancelled
+from asyncedge._monitor import monitor
 
 from .fakes import FakeProgram, tag
 from .helpers import FOR_EVER, ROOT, both_loops, eventually, only, stoppable_runtimes
@@ -242,6 +243,26 @@ async def test_cancel_when_is_checked_while_waiting_and_before_starting(load_fak
     await fake.hold(model, 2)
     with pytest.raises(RequestCancelled):
         await model.submit(tag(3), cancel_when=lambda: model.statistics().queued).result()
-    with pytest.raises(InferenceError, match="ZeroDivisionError"):
-        await model.submit(tag(4), cancel_when=lambda: 1 / 0).result()
+    for fault, words in (lambda: 1 / 0, "ZeroDivisionError"), (sys.exit, "SystemExit"):
+        with pytest.raises(InferenceError, match=words):
+            await model.submit(tag(4), cancel_when=fault).result()
     assert fake.started == [2]
+
+
+def test_clean_up_may_be_set_off_inside_the_monitor(load_fake, one_core):
+    """As it is when the collector finds the tasks of a loop that was closed under them."""
+    loop = asyncio.new_event_loop()
+    model, fake = loop.run_until_complete(load_fake(one_core))
+    request = loop.run_until_complete(fake.hold(model, 1))
+
+    async def abandon(coroutine):
+        coroutine.send(None)
+        return coroutine
+
+    parked = [loop.run_until_complete(abandon(c)) for c in (model.run(tag(2)), request.result())]
+    loop.close()
+    with monitor:
+        for coroutine in parked:
+            coroutine.close()
+        request.cancel()
+    assert model.statistics().cancelled == 2

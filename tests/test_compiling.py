@@ -1,7 +1,9 @@
 """Shapes, element types, weights, custom ops and options."""
 
 import ctypes
+import gc
 import os
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -157,6 +159,9 @@ async def test_an_input_bound_to_weights(load, models):
     model = await load(models.subtract((2,)), weights={"a": [10.0, 20.0]})
     assert list(model.inputs) == ["b"]
     assert (await model.run([1, 2])).array.tolist() == [9, 18]
+    kept = weakref.ref(model._identity.recipe.settings.weights["a"])
+    await model.aclose()
+    await eventually(lambda: gc.collect() is not None and kept() is None)
     for weights, words in [({"c": [0.0]}, r"names \['c'\]"), ({"a": [0.0]}, "shape")]:
         with pytest.raises(LoadError, match=words):
             await load(models.subtract((2,)), weights=weights)

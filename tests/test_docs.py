@@ -47,7 +47,7 @@ def test_the_readmes_program(folder_of_models):
 
 
 @pytest.mark.usefixtures("folder_of_models")
-@pytest.mark.parametrize("page", filter(blocks, PAGES[1:]), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES[1:])], ids=lambda page: page.stem)
 async def test_a_pages_code(engine, page):
     names = {"asyncedge": asyncedge, "np": np, "trio": trio, "engine": engine}
     for block in blocks(page):

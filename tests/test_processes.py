@@ -11,7 +11,7 @@ import anyio
 import numpy as np
 import pytest
 
-from asyncedge import HealthEvent, LoadError, StateLost, WorkerCrashed
+from asyncedge import HealthEvent, InferenceError, LoadError, StateLost, TensorBuffer, WorkerCrashed
 from asyncedge._workers import dispatcher, supervisor
 
 from .fakes import FakeProgram, tag
@@ -214,3 +214,28 @@ def test_ray_is_never_started_unasked():
     trio.run(lambda: asyncedge.Engine().load(b"", worker="ray"))
     """
     assert "connect with ray.init" in python(code).stderr
+
+
+async def test_a_hung_writer_fails_its_readers_and_cannot_spoil_later_writes(load_fake, one_core):
+    model, fake = await load_fake(one_core, FakeProgram(stoppable=False), watchdog=0.5)
+    other, _ = await load_fake(one_core)
+    buffer = TensorBuffer.allocate((1, 1), "float32")
+    await fake.hold(model, 1, out={"y": buffer})
+    with pytest.raises(InferenceError, match="hung"):
+        await other.run(buffer)
+    await other.run(tag(2), out={"y": buffer})
+    fake.release()
+    await eventually(lambda: model.statistics().health == "healthy")
+    assert np.asarray(buffer) == 2
+
+
+async def test_a_model_whose_runs_were_only_slow_recovers(load_fake, make_engine):
+    model, fake = await load_fake(make_engine(cores=8), FakeProgram(stoppable=False), watchdog=1)
+    fake.held.add(1)
+    for request in [model.submit(tag(1)) for _ in range(supervisor.MAX_CRASHES)]:
+        with pytest.raises(WorkerCrashed):
+            await request.result()
+    await eventually(lambda: model.statistics().health == "failed")
+    fake.release()
+    await eventually(lambda: model.statistics().health == "healthy")
+    assert (await model.run(tag(2))).array == 2

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from asyncedge import Batching, ClosedError, DeadlineExceeded, InferenceError, InputError, StateLost
+from asyncedge._monitor import monitor
 
 from . import stock
 from .fakes import FakeProgram, tag
@@ -160,7 +161,7 @@ async def test_forgotten_sequences_give_up_their_instances(load_fake, one_core):
     del sequences, sequence
     gc.collect()
     await model.run(tag(1))
-    assert fake.instances <= 2
+    await eventually(lambda: fake.instances <= 2)
 
 
 def read_wav(path):
@@ -218,3 +219,28 @@ async def test_four_microphones_share_silero_in_batches(engine, corpus):
         for name in ("speech_16k", "speech_noisy_5db", "yes_1000ms", "noise_1000ms"):
             tasks.start_soon(listen, f"{name}.wav")
     assert model.statistics().runs < model.statistics().completed
+
+
+@pytest.mark.parametrize("ending", ["reset", "aclose"])
+async def test_a_waiting_step_keeps_its_state_whatever_follows(load_fake, one_core, ending):
+    sequence = (await one_core.load(tflite.running_total())).open_sequence()
+    await sequence.run([3])
+    blocker, fake = await load_fake(one_core)
+    await fake.hold(blocker, 0)
+
+    async def step():
+        assert (await sequence.run([1])).array == 4
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(step)
+        await eventually(lambda: one_core.statistics().queued)
+        sequence.reset() if ending == "reset" else await sequence.aclose()
+        fake.release()
+
+
+async def test_thousands_of_sequences_may_be_dropped_inside_the_monitor(load_fake, engine):
+    model, _ = await load_fake(engine)
+    sequences = [model.open_sequence() for _ in range(3000)]
+    with monitor:  # As a collection might.
+        sequences.clear()
+    assert not model._actor.replicas.seats

@@ -7,7 +7,7 @@ import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._loop import TaskWaiter, checkpoint, task_waiter
+from .._loop import TaskWaiter, checkpoint, forget, task_waiter
 from .._monitor import monitor
 from .events import Event
 
@@ -104,9 +104,7 @@ class Events(trio.abc.ReceiveChannel[Event]):
             try:
                 await waiter.wait()
             except BaseException:
-                with monitor:
-                    if waiter in subscription.waiters:
-                        subscription.waiters.remove(waiter)
+                forget(waiter, subscription.waiters)
                 raise
 
     async def aclose(self) -> None:

@@ -103,12 +103,13 @@ class Binder:
             raise InputError(self._naming_fault(given))
         else:
             operands = [self._operand(given[spec.name], spec, buffers) for spec in specs]
-        return self.with_weights(operands) if self._bound else operands
-
-    def with_weights(self, values: list[Any]) -> list[Any]:
         for position, array in self._bound:
-            values.insert(position, array)
-        return values
+            operands.insert(position, array)
+        return operands
+
+    def drop_weights(self) -> None:
+        """Once its model is closed. A late request only needs their places kept."""
+        self._bound = [(position, np.empty(0)) for position, _ in self._bound]
 
     def by_name(self, inputs: list[Operand]) -> dict[str, Operand]:
         named = zip(self.signature.inputs, inputs, strict=True)

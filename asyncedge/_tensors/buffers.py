@@ -15,7 +15,7 @@ from .._loop import checkpoint, current_task, task_waiter
 from .._monitor import monitor
 from . import memory, packing
 from .inputs import as_array, kind_of
-from .locks import BufferLock, release
+from .locks import BufferLock, Claim, release
 from .resident import Resident
 from .specs import Array, Shape
 
@@ -135,9 +135,7 @@ class TensorBuffer:
             self._refuse_if_held(current_task())
             claim = self._lock.claim(current_task(), writes, waiter.wake)
             granted = claim.granted
-        view = self._array.view()
-        view.flags.writeable = writes
-        entered = False
+        view = None
         failure: AsyncEdgeError | None = None
         try:
             if not granted:
@@ -148,19 +146,21 @@ class TensorBuffer:
                 await anyio.to_thread.run_sync(self._resident.download, self._array)
             if writes:
                 self._resident = None
-            entered = True
+            view = self._array.view()
+            view.flags.writeable = writes
             yield view
         except BaseException as error:
             kind = InferenceError if isinstance(error, Exception) else RequestCancelled
             failure = kind(f"its lock_for_write block ended with {type(error).__name__}")
             raise
         finally:
-            view.flags.writeable = False
-            with monitor:
-                # A writer that never saw the array leaves the contents as good or bad as they were.
-                if not entered:
-                    failure = self._lock.failure if claim.granted else None
-                release([claim], failure)
+            if view is not None:
+                view.flags.writeable = False
+            monitor.post(lambda: release([claim], _unchanged(claim) if view is None else failure))
+
+    def _abandon_memory(self) -> None:
+        """To a run that has hung, and may yet write to it."""
+        self._array = memory.aligned(self._array.shape, self._array.dtype)
 
     def _refuse_if_held(self, task: object) -> None:
         if self._lock.is_held_by(task):
@@ -171,6 +171,11 @@ class TensorBuffer:
 
     def __repr__(self) -> str:
         return f"<TensorBuffer {self.dtype} {self.shape}>"
+
+
+def _unchanged(claim: Claim) -> AsyncEdgeError | None:
+    """A writer that never saw the array leaves the contents as good or bad as they were."""
+    return claim.lock.failure if claim.granted else None
 
 
 def unreadable(failure: AsyncEdgeError) -> AsyncEdgeError:

@@ -25,7 +25,8 @@ class BufferPool:
 
     @property
     def available(self) -> int:
-        return len(self._free)
+        with monitor:
+            return len(self._free)
 
     @contextlib.asynccontextmanager
     @enable_ki_protection
@@ -47,11 +48,13 @@ class BufferPool:
                 await waiter.wait()
             yield leased[0]
         finally:
-            with monitor:
-                self._waiting.pop(waiter, None)
-                if leased and self._waiting:
-                    next_waiter, next_leased = self._waiting.popitem(last=False)
-                    next_leased += leased
-                    next_waiter.wake()
-                else:
-                    self._free += leased
+            monitor.post(lambda: self._hand_on(waiter, leased))
+
+    def _hand_on(self, waiter: TaskWaiter, leased: list[TensorBuffer]) -> None:
+        self._waiting.pop(waiter, None)
+        if leased and self._waiting:
+            next_waiter, next_leased = self._waiting.popitem(last=False)
+            next_leased += leased
+            next_waiter.wake()
+        else:
+            self._free += leased

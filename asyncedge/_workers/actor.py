@@ -187,6 +187,8 @@ class Actor:
         with monitor:
             self.supervisor.close()
         self._opener.close()
+        for route in self.routes:
+            route.binder.drop_weights()
 
     def disown(self) -> None:
         """In a forked child."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # How long a model waits for busy ones to fall idle and give up their room.
 PATIENCE_SECONDS = 5.0
+_FREEING_SECONDS = 5.0
 
 
 class Charge:
@@ -43,7 +44,9 @@ class Budget:
                     charge.size, self._charges[charge] = size, None
                     return
                 self._evict_for(charge, size)
-                if self._excess(charge, size, leaving_too=False) > 0 and monotonic() > deadline:
+                # Room that is being freed is worth a longer wait, though its run may have hung.
+                is_coming = self._excess(charge, size, leaving_too=False) <= 0
+                if monotonic() > deadline + is_coming * _FREEING_SECONDS:
                     raise LoadError(
                         f"it needs {_mb(size)}, and the memory_budget of {_mb(self.limit)} is held "
                         "by models that are busy or have open sequences"

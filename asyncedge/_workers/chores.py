@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from .._loop import wait_for
 
@@ -18,7 +18,10 @@ class Chore(Generic[T]):
         self.thread = threading.Thread(
             target=self._do, args=[action], name=f"asyncedge-{name}", daemon=True
         )
+
+    def start(self) -> Self:
         self.thread.start()
+        return self
 
     def _do(self, action: Callable[[], T]) -> None:
         try:
@@ -40,8 +43,16 @@ class Chores:
 
     def __init__(self) -> None:
         self.threads: list[threading.Thread] = []
+        self.left_for_exit: list[threading.Thread] | None = None
+        """Those that could not start because Python is exiting, as some versions refuse."""
 
     def start(self, name: str, action: Callable[[], T]) -> Chore[T]:
         chore = Chore(name, action)
-        self.threads = [*filter(threading.Thread.is_alive, self.threads), chore.thread]
+        try:
+            chore.start()
+            self.threads = [*filter(threading.Thread.is_alive, self.threads), chore.thread]
+        except RuntimeError:
+            if self.left_for_exit is None:
+                raise
+            self.left_for_exit.append(chore.thread)
         return chore

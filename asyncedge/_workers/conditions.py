@@ -18,7 +18,7 @@ def check(call: Call) -> None:
         if predicate is None or not predicate():
             return
         error = RequestCancelled("its cancel_when came true")
-    except Exception as cause:
+    except BaseException as cause:
         error = InferenceError(f"its cancel_when raised {cause!r}")
         error.__cause__ = cause
     with monitor:

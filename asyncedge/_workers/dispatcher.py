@@ -89,8 +89,10 @@ class Dispatcher(Observer):
 
     def _stop(self, job: Job) -> None:
         job.stop()
-        if not job.is_hung:
-            job.hung_at = min(job.hung_at, monotonic() + STOPPING_SECONDS)
+        if job.actor.traits.stoppable and not job.is_hung:
+            # One that gives way may get little time to reach the end of its op.
+            patience = STOPPING_SECONDS * (6 if job.niceness else 1)
+            job.hung_at = min(job.hung_at, monotonic() + patience)
             self._watchdog.watch(job)
 
     def _on_hung(self, job: Job) -> None:
@@ -102,6 +104,9 @@ class Dispatcher(Observer):
         self.scheduler.finish(job.grant, 0.0, now, completed=False)
         for call in job.calls:
             self.cancel(call, error)
+            for buffer in (call.out or {}).values():
+                buffer._abandon_memory()
+            self._let_go(call)
         supervisor.hung_jobs += 1
         if job.actor.traits.is_remote and job.replica:
             job.program.kill_hung(job.replica.instance)
@@ -202,9 +207,7 @@ class Dispatcher(Observer):
     def _finish(self, job: Job) -> None:
         now, grant, actor, error = monotonic(), job.grant, job.actor, job.error
         if job.is_hung:
-            actor.supervisor.hung_jobs -= 1
-            if actor.supervisor.health == "healthy" and not isinstance(error, WorkerCrashed):
-                actor.supervisor.announce("the run that hung has ended")
+            actor.supervisor.note_return()
         else:
             self._watchdog.jobs.remove(job)
             seconds = 0.0 if job.starved or isinstance(error, WorkerCrashed) else job.seconds
@@ -286,8 +289,8 @@ class Dispatcher(Observer):
         if was_queued != is_queued:
             door, priority = call.actor.door, call.own_priority
             door.inside[priority] = door.inside.get(priority, 0) + is_queued - was_queued
-            while was_queued and door.outside and (admitted := door.next_in(priority)):
-                self._admit(admitted)
+            if was_queued and door.outside:
+                door.let_in(priority, self._admit)
 
 
 def _announce_all(grant: Grant, kind: RequestEventKind) -> None:

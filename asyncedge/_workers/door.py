@@ -1,7 +1,7 @@
 """The bound on a model's queue, and the requests that wait outside it."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ class Door:
 
     def __init__(self, room: int) -> None:
         self.room = room
+        self._letting_in: set[int] = set()
         self.inside: dict[int, int] = {}
         self.outside: dict[int, OrderedDict[Hashable, OrderedDict[Call, None]]] = {}
 
@@ -31,7 +32,15 @@ class Door:
             if not groups:
                 del self.outside[call.own_priority]
 
-    def next_in(self, priority: int) -> "Call | None":
+    def let_in(self, priority: int, admit: Callable[["Call"], None]) -> None:
+        """One that is admitted may end at once and make room again, so this must not recurse."""
+        if priority not in self._letting_in:
+            self._letting_in.add(priority)
+            while call := self._next_in(priority):
+                admit(call)
+            self._letting_in.remove(priority)
+
+    def _next_in(self, priority: int) -> "Call | None":
         """Groups take turns."""
         groups = self.outside.get(priority)
         if not groups or self.is_full(priority):

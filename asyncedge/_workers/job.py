@@ -78,7 +78,7 @@ class Job:
             self.error = type(error)(*error.args)  # Its traceback would keep the inputs alive.
         except MemoryError as error:
             self.error = InferenceError(f"there is no memory for a run on these inputs: {error}")
-        except Exception as error:  # The worker must live on.
+        except BaseException as error:  # The worker must live on.
             self.error = InferenceError(f"{type(error).__name__}: {error}")
             self.error.__cause__ = error
 

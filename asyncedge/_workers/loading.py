@@ -40,6 +40,9 @@ class Recipe:
     watchdog: float
     idle_timeout: float | None
 
+    def without_weights(self) -> "Recipe":
+        return attrs.evolve(self, settings=attrs.evolve(self.settings, weights={}))
+
 
 @attrs.frozen
 class Loaded:

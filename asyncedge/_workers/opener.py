@@ -71,6 +71,7 @@ class Opener:
         )
 
     def close(self) -> None:
+        del self._opening
         if self._kept:
             self._kept.close()
         if self.arena:

@@ -34,10 +34,14 @@ class Seat:
         self.replica: Replica | None = None
         self.runs = 0
         self.is_lost = False
+        self.holders = 1
+        """The sequence, and its step that is under way."""
         self._on_leave = on_leave
 
-    def leave(self) -> None:
-        with monitor:
+    def let_go(self) -> None:
+        """Inside the monitor."""
+        self.holders -= 1
+        if not self.holders:
             self._on_leave(self)
 
 

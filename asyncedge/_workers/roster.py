@@ -184,8 +184,14 @@ class Roster:
             await _to_the_end(lambda: self._see_out(threads))
 
     def close(self) -> None:
+        """For when Python exits."""
         if not self._is_disowned:
-            self._see_out(self._stop())
+            left: list[threading.Thread] = []
+            self._chores.left_for_exit = left
+            workers = self._stop()
+            self._see_out(workers)
+            while left and not any(worker.is_alive() for worker in workers):
+                left.pop(0).run()
 
     def disown(self) -> None:
         self._closed = self._is_disowned = True
@@ -226,6 +232,12 @@ class Roster:
             del self._actors[actor]
             if not any(other.tally is actor.tally for other in self._actors):
                 self._retired.add([actor.tally])
+                actor.identity.recipe = actor.identity.recipe.without_weights()
+            for hardware, dispatcher in list(self._dispatchers.items()):
+                is_used = any(other.dispatcher is dispatcher for other in self._actors)
+                if hardware != CPU._hardware and not (is_used or self._closed):
+                    dispatcher.crew.close()
+                    self._chores.threads += self._dispatchers.pop(hardware).crew.threads
 
     def _note_priorities(self) -> None:
         for dispatcher in self._dispatchers.values():
@@ -250,4 +262,4 @@ def _join(threads: list[threading.Thread], deadline: float | None = None) -> flo
 async def _to_the_end(action: Callable[[], object]) -> None:
     """Closing is most needed when its caller has been cancelled, so it goes on regardless."""
     with anyio.CancelScope(shield=True):
-        await Chore("join", action).result()
+        await Chore("join", action).start().result()

@@ -33,8 +33,7 @@ class Shortcut:
         self._offered[call] = None  # One step under the GIL, so it needs no lock.
 
     def withdraw(self, call: Call) -> None:
-        with monitor:
-            self._offered.pop(call, None)
+        monitor.post(lambda: self._offered.pop(call, None))
 
     def run(self, call: Call) -> None:
         """Inside the monitor."""

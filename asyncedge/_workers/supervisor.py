@@ -123,6 +123,14 @@ class Supervisor:
             seat.is_lost |= seat.runs > 0
         self._lose_program("restarting", str(error))
 
+    def note_return(self) -> None:
+        """Of a run that counted as hung. A model whose threads all came back was only slow."""
+        self.hung_jobs -= 1
+        if not (self.hung_jobs or self._actor.traits.is_remote or self._actor.closed):
+            self._failure, self.crashes_in_a_row, self.is_serving = None, 0, True
+            self._actor.refresh_shortcut()
+            self.announce("the run that hung has ended")
+
     def _count_crash(self, error: AsyncEdgeError) -> None:
         self._actor.tally.crashes += 1
         self._actor.errors.add(str(error))

@@ -77,7 +77,7 @@ def register(
     def reporting() -> Iterator[None]:  # LiteRT ignores a kernel's status.
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             on_failure(f"the kernel of {kernel.name} raised {error!r}")
 
     def layouts(_: object, count: int, inputs: Any, output_count: int, outputs: Any) -> int:

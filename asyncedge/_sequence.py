@@ -11,7 +11,7 @@ import numpy as np
 from trio.lowlevel import enable_ki_protection
 
 from ._errors import ClosedError, DeadlineExceeded, InputError, StateLost
-from ._loop import checkpoint, task_waiter
+from ._loop import TaskWaiter, checkpoint, task_waiter
 from ._monitor import monitor
 from ._request import make, new_call
 from ._scheduling.terms import checked_timeout, current_terms
@@ -90,22 +90,24 @@ class Sequence:
         timeout = current_terms.get().timeout if timeout is None else checked_timeout(timeout)
         deadline = monotonic() + timeout
         signature = self._signature if signature is None else signature
-        waiter = task_waiter()
+        waiter: TaskWaiter | None = None
+        seat: Seat | None = None
         with monitor:
-            turn = self._turn.claim(None, True, waiter.wake)
-            is_our_turn = turn.granted
-        seat = None
+            turn = self._turn.claim(None, True, lambda: waiter.wake() if waiter else None)
+            if turn.granted:
+                seat = self._hold_seat()
+            else:
+                waiter = task_waiter()
         try:
-            if not is_our_turn:
+            if waiter:
                 with anyio.move_on_after(timeout) as scope:
                     await waiter.wait()
                 if scope.cancelled_caught:
                     raise DeadlineExceeded(f"earlier steps took up all of its {timeout:.3g} s")
-            with monitor:
-                if self._closed:
-                    raise ClosedError("the sequence is closed")
-                seat = self._seat
-                seat.holders += 1
+                with monitor:
+                    seat = self._hold_seat()
+            if seat is None:
+                raise ClosedError("the sequence is closed")
             if self._lost:
                 raise StateLost("a step was cut short or failed, so call reset() before the next")
             if out and not self._feeds.keys().isdisjoint(out):
@@ -126,11 +128,18 @@ class Sequence:
         finally:
             monitor.post(lambda: _end_step(turn, seat))
 
+    def _hold_seat(self) -> Seat | None:
+        """So that a step keeps its state even if the sequence is reset or closed meanwhile."""
+        if self._closed:
+            return None
+        self._seat.holders += 1
+        return self._seat
+
     def _with_state(self, inputs: Any, route: Route) -> Any:
         state = self._state
         if not state:
             return inputs
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             names = [name for name in route.binder.visible.inputs if name not in state]
             if len(names) != 1:
                 raise InputError(f"a step has the inputs {names}; pass a mapping by name")

@@ -33,6 +33,8 @@ async def _presence(seconds):
     async with asyncedge.open_engine() as engine:
         pairs = [(await engine.load(subject.content), subject) for subject in (*large, tiny)]
         lags = []
+        for model, subject in pairs:  # The first check of an answer would stall the loop.
+            await loads.closed_loop(model.run, subject, 0.05, 1)
         async with anyio.create_task_group() as tasks:
             for model, subject in pairs:
                 tasks.start_soon(loads.closed_loop, model.run, subject, seconds, 16)

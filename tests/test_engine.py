@@ -174,4 +174,6 @@ def test_the_public_names_are_exactly_those_exported():
 
 def test_importing_loads_no_runtime():
     code = "import sys, asyncedge; print(*sys.modules)"
-    assert not {"onnxruntime", "ai_edge_litert", "rich", "PIL"} & set(python(code).stdout.split())
+    assert not {"onnxruntime", "ai_edge_litert", "ml_dtypes", "rich", "PIL"} & set(
+        python(code).stdout.split()
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._errors import InferenceError
 from .._tensors import memory
-from .._tensors.specs import STRING, Array, Shape
+from .._tensors.specs import Array, Shape
 
 
 @attrs.frozen
@@ -53,20 +53,6 @@ class Merger:
         if not (0 < count < self.max_rows and length):
             return None
         return (self, *rest), (count, length)
-
-    @property
-    def shares_inputs(self) -> bool:
-        return any(axes.batch is None for axes in self.inputs)
-
-    def shared_values(self, inputs: Sequence[object]) -> Hashable | None:
-        """`None` if one is a buffer, whose contents are not known yet."""
-        values: list[Hashable] = []
-        for value, axes in zip(inputs, self.inputs, strict=True):
-            if axes.batch is None:
-                if not isinstance(value, np.ndarray):
-                    return None
-                values.append(tuple(value.flat) if value.dtype == STRING else value.tobytes())
-        return tuple(values)
 
     def merge(self, requests: Sequence[Sequence[Array]], extents: Sequence[Extent]) -> list[Array]:
         rows = sum([rows for rows, _ in extents])

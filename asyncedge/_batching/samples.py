@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._tensors import memory
-from .._tensors.inputs import integer_range, kind_of
 from .._tensors.specs import STRING, Array, Shape, TensorSpec
+from .._tensors.types import integer_range, kind_of
 from .merger import InputAxes
 
 _OPEN_AXIS = 32

@@ -8,8 +8,9 @@ import numpy as np
 from .._backends.protocol import Instance, Traits
 from .._errors import InferenceError, InputError, LoadError
 from .._tensors.binding import Binder
-from .._tensors.inputs import conform, kind_of
+from .._tensors.inputs import conform
 from .._tensors.specs import STRING, Array, Signature, TensorSpec
+from .._tensors.types import kind_of
 from .declaration import Batching
 from .merger import Extent, InputAxes, Merger, OutputAxes
 from .samples import Sampler

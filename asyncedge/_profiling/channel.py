@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from time import monotonic
 
 import attrs
 import trio
@@ -10,6 +11,9 @@ from trio.lowlevel import enable_ki_protection
 from .._loop import TaskWaiter, checkpoint, forget, task_waiter
 from .._monitor import monitor
 from .events import Event
+
+# A reader that woke for each event would take a core from the very run that it reports.
+_WAKE_INTERVAL = 0.02
 
 
 @attrs.define(eq=False)
@@ -21,6 +25,9 @@ class Subscription:
     """Given a model's name and its identity."""
     ops_every: int
     """0 for no ops."""
+    set_alarm: Callable[[float, Callable[[], None]], object] = attrs.field(init=False)
+    is_waking: bool = False
+    woken_at: float = 0.0
     dropped: int = 0
     runs_seen: int = 0
     has_ended: bool = False
@@ -30,8 +37,9 @@ class Subscription:
         if len(self.events) == self.events.maxlen:
             self.dropped += 1
         self.events.append(event)
-        if self.waiters:
-            self.wake()
+        if self.waiters and not self.is_waking:
+            self.is_waking = True
+            self.set_alarm(max(self.woken_at + _WAKE_INTERVAL, monotonic()), self.wake)
 
     def samples_this_run(self) -> bool:
         self.runs_seen += 1
@@ -42,6 +50,7 @@ class Subscription:
         self.wake()
 
     def wake(self) -> None:
+        self.is_waking, self.woken_at = False, monotonic()
         for waiter in self.waiters:
             waiter.wake()
         self.waiters.clear()

@@ -155,9 +155,12 @@ class Scheduler:
                 work.observe_batch(grant.size, seconds, now)
         self._resume()
 
-    def note_starvation(self, now: float) -> None:
-        """Other programs leave yielding runs no time, so for a while none will yield."""
-        self._yielding_from = now + STALE
+    def rescues(self, grant: Grant, seconds: float, now: float) -> bool:
+        """Whether to stop a yielding run that has had almost no time, and make it again at par."""
+        if self._has_seen_more_urgent(grant.priority, now - PATIENCE):
+            return seconds >= max(PATIENCE, PATIENCE_IN_RUNS * grant.expected)
+        self._yielding_from = now + STALE  # It is other programs that leave it no time.
+        return True
 
     def _leave(self, ticket: Ticket) -> None:
         self._line.remove(ticket)
@@ -261,9 +264,12 @@ class Scheduler:
         return is_hopeless
 
     def _expects_more_urgent(self, priority: int, now: float) -> bool:
-        return priority > self.most_urgent_model or any(
-            other < priority and now - seen < STALE for other, seen in self._last_seen.items()
+        return priority > self.most_urgent_model or self._has_seen_more_urgent(
+            priority, now - STALE
         )
+
+    def _has_seen_more_urgent(self, priority: int, since: float) -> bool:
+        return any(other < priority and seen > since for other, seen in self._last_seen.items())
 
     def _note_timeout(self, ticket: Ticket, now: float) -> None:
         tightest, seen = self._tightest.get(ticket.priority, (math.inf, now))

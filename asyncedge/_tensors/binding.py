@@ -93,7 +93,9 @@ class Binder:
     def inputs(self, given: Any, buffers: list[TensorBuffer]) -> list[Operand]:
         """Private copies of plain values, and buffers as they are, which also join `buffers`."""
         specs = self._inputs
-        if type(given) is np.ndarray or not isinstance(given, Mapping):
+        if type(given) is not dict and (
+            type(given) is np.ndarray or not isinstance(given, Mapping)
+        ):
             if len(specs) != 1:
                 raise InputError(
                     f"this model has the inputs {list(self._known_shapes)}; pass a mapping by name"

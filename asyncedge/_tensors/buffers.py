@@ -14,10 +14,11 @@ from .._errors import AsyncEdgeError, InferenceError, InputError, RequestCancell
 from .._loop import checkpoint, current_task, task_waiter
 from .._monitor import monitor
 from . import memory, packing
-from .inputs import as_array, kind_of
+from .inputs import as_array
 from .locks import BufferLock, Claim, release
 from .resident import Resident
 from .specs import Array, Shape
+from .types import element_type, kind_of, packed_bits
 
 
 class TensorBuffer:
@@ -30,7 +31,7 @@ class TensorBuffer:
     def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         self._shape = shape
         self._dtype = dtype
-        self._is_packed = dtype in packing.BITS
+        self._is_packed = bool(packed_bits(dtype))
         stored = ((self.size_bytes,), packing.BYTE) if self._is_packed else (shape, dtype)
         self._array = memory.aligned(*stored)
         self._array[...] = 0
@@ -193,6 +194,6 @@ def unreadable(failure: AsyncEdgeError) -> AsyncEdgeError:
 
 def _element_type(dtype: DTypeLike) -> np.dtype[Any]:
     try:
-        return np.dtype(dtype).newbyteorder("=")
+        return element_type(dtype).newbyteorder("=")
     except TypeError as error:
         raise InputError(f"{dtype!r} is not an element type") from error

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .._errors import InputError, Overloaded
 from . import memory
 from .quantization import quantize
 from .specs import STRING, Array, Shape, TensorSpec
+from .types import integer_range, kind_of
 
 # LiteRT counts a tensor's elements in 32 bits.
 MAX_INPUT_BYTES = 2**31 - 1
@@ -48,13 +48,6 @@ def _convert(
             else _integers(array, spec, allocate)
         )
     return _floats(array, spec, allocate)
-
-
-def kind_of(dtype: np.dtype[Any]) -> str:
-    """NumPy's `kind`, with all integers as "i" and ml_dtypes' types among their like."""
-    if dtype.kind == "V":
-        return "f" if "float" in dtype.name else "i" if "int" in dtype.name else "V"
-    return "i" if dtype.kind == "u" else dtype.kind
 
 
 def check_shape(shape: Shape, spec: TensorSpec) -> None:
@@ -141,13 +134,6 @@ def _integers(array: Array, spec: TensorSpec, allocate: memory.Allocator) -> Arr
                 f"{low if low < least else high} overflows it; shift, scale or clip the values"
             )
     return memory.copy_as(array, spec.dtype, allocate)
-
-
-def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    if dtype.kind == "b":
-        return 0, 1
-    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-    return int(limits.min), int(limits.max)
 
 
 def _floats(array: Array, spec: TensorSpec, allocate: memory.Allocator) -> Array:

@@ -94,8 +94,9 @@ def release(claims: Sequence[Claim], failure: AsyncEdgeError | None) -> None:
     global _settling
     for claim in claims:
         claim.lock._drop(claim, failure)
-        _unsettled.append(claim.lock)
-    if not _settling:
+        if claim.lock._waiting:
+            _unsettled.append(claim.lock)
+    if _unsettled and not _settling:
         _settling = True
         try:
             while _unsettled:

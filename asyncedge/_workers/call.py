@@ -51,7 +51,7 @@ class Call(Ticket):
     ) -> None:
         workload = route.workload(inputs)
         Ticket.__init__(self, workload, priority, group, deadline, deadline)
-        if route.shares_inputs:
+        if route.shared_inputs:
             self.pool = route.pool(workload, inputs)
         self.id = next(_identifiers)
         self.actor = actor

@@ -212,8 +212,6 @@ class Dispatcher(Observer):
             self._watchdog.jobs.remove(job)
             seconds = 0.0 if job.starved or isinstance(error, WorkerCrashed) else job.seconds
             self.scheduler.finish(grant, seconds, now, completed=bool(job.results))
-        if job.starved and not grant.preempted:
-            self.scheduler.note_starvation(now)
         if job.seconds:
             actor.tally.runs += 1
             actor.tally.busy_seconds += job.seconds * grant.width

@@ -18,6 +18,9 @@ from .op_profiles import ProfiledRun
 from .replicas import NARROW, Replica
 from .yielding import YieldingThread, cores
 
+# Moving other threads off a core takes about a twentieth of this.
+_WORTH_A_CORE = 1e-3
+
 
 class Job:
     def __init__(self, grant: Grant, worker: int, now: float) -> None:
@@ -125,7 +128,7 @@ class Job:
                 if self.niceness not in twins:
                     twins[self.niceness] = YieldingThread(self.niceness)
                 return twins[self.niceness].call(run, self._starve)
-            if cores.busy:
+            if cores.busy and self.grant.expected > _WORTH_A_CORE:
                 with cores.taking_this_one():
                     return run()
             return run()
@@ -142,6 +145,8 @@ class Job:
             self.actor.op_profiles.publish(replica)
 
     def _starve(self) -> None:
+        now, scheduler = monotonic(), self.actor.dispatcher.scheduler
         with monitor:
-            self.starved = True
-            self.stop()
+            if scheduler.rescues(self.grant, now - self.facts[0], now):
+                self.starved = True
+                self.stop()

@@ -144,6 +144,7 @@ class Roster:
         with monitor:
             if self._closed:
                 raise ClosedError("the engine is closed")
+            subscription.set_alarm = self._alarms.set
             if spans_too:
                 spans.listeners.append(subscription)
             self._set_subscriptions([*self._subscriptions, subscription])

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Hashable
 
+import numpy as np
+
 from .._backends.protocol import Program
 from .._batching.merger import Merger
 from .._scheduling.estimates import Costs, Workload
@@ -20,7 +22,10 @@ class Route:
         self.latest_shapes = tuple(spec.smallest_shape for spec in self.signature.inputs.values())
         self.binder = binder
         self.merger = merger
-        self.shares_inputs = merger is not None and merger.shares_inputs
+        self.shared_inputs = [
+            i for i, axes in enumerate(merger.inputs if merger else ()) if axes.batch is None
+        ]
+        self._pools: dict[Hashable, object] = {}
         self.costs = Costs(
             predictable=traits.predictable and not traits.hidden_state,
             # A yielding run may starve, and must then be stopped and made again.
@@ -40,14 +45,24 @@ class Route:
                 self._workloads = {}  # Not emptied in place, as other threads may be reading it.
             size = sum(map(math.prod, shapes))
             if classified := self.merger and self.merger.classify(shapes):
-                workload = Workload(self.costs, size, classified[0], *classified[1])
+                workload = Workload(self.costs, size, self._pool(classified[0]), *classified[1])
             else:
                 workload = Workload(self.costs, size)
             self._workloads[shapes] = workload
         return workload
 
-    def pool(self, workload: Workload, inputs: list[Operand]) -> Hashable | None:
+    def _pool(self, key: Hashable) -> object:
+        """A stand-in for the key, which is quicker to hash and compare."""
+        if len(self._pools) >= _REMEMBERED_SHAPES:
+            self._pools = {}
+        return self._pools.setdefault(key, object())
+
+    def pool(self, workload: Workload, inputs: list[Operand]) -> object:
         """The workload's pool, narrowed to the requests that agree on the shared inputs."""
-        assert self.merger is not None
-        values = self.merger.shared_values(inputs)
-        return None if workload.pool is None or values is None else (workload.pool, values)
+        values = [workload.pool]
+        for position in self.shared_inputs:
+            value = inputs[position]
+            if workload.pool is None or not isinstance(value, np.ndarray):
+                return None  # A buffer's contents are not known yet.
+            values.append(tuple(value.flat) if value.dtype.hasobject else value.tobytes())
+        return tuple(values)

@@ -4,6 +4,7 @@ import numpy as np
 
 from asyncedge._backends.tflite.flatbuffer import Numbers, Scalar, build_prefix
 from asyncedge._backends.tflite.schema import ELEMENT_TYPES, OP_NAMES
+from asyncedge._tensors.types import element_type
 
 _TYPE_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _OPTION_TYPES = {
@@ -57,7 +58,9 @@ class Graph:
     def tensor(self, shape, dtype="float32", name=None, quantization=None, extra=None):
         table = {
             0: Numbers([1 if size is None else size for size in shape]),
-            1: Scalar(dtype if isinstance(dtype, int) else _TYPE_CODES[np.dtype(dtype)], "Int8"),
+            1: Scalar(
+                dtype if isinstance(dtype, int) else _TYPE_CODES[element_type(dtype).name], "Int8"
+            ),
             3: f"t{len(self.tensors)}" if name is None else name,
             7: Numbers([-1 if size is None else size for size in shape]) if None in shape else None,
         }

@@ -9,6 +9,7 @@ from ..._errors import InferenceError
 from ..._tensors import memory, packing
 from ..._tensors.resident import Resident
 from ..._tensors.specs import STRING, Array, Shape, Signature
+from ..._tensors.types import packed_bits
 from ..protocol import Instance, OpenShape
 from . import providers, values
 
@@ -31,7 +32,7 @@ class OnnxInstance(Instance):
         )
         types = {spec.dtype for spec in (*signature.inputs.values(), *signature.outputs.values())}
         self._can_bind = STRING not in types
-        self._must_bind = not program.on_cpu or not types.isdisjoint(values.RAW_TYPES)
+        self._must_bind = not program.on_cpu or any(map(values.raw_type, types))
         self._plain_options = self._run_options = self._new_options({})
         self._is_stopped = False
 
@@ -77,18 +78,18 @@ class OnnxInstance(Instance):
         self, signature: Signature, feed: dict[str, Any], out: Mapping[str, Array]
     ) -> list[Any]:
         binding, on_device = self._session.io_binding(), self._program.memory_name
-        packed = {n: packing.pack(x) for n, x in feed.items() if x.dtype in packing.BITS}
+        packed = {n: packing.pack(x) for n, x in feed.items() if packed_bits(x.dtype)}
         for name, tensor in feed.items():
             if isinstance(tensor, Resident):
                 binding.bind_ortvalue_input(name, tensor.handle)
-            elif tensor.dtype in values.RAW_TYPES:
+            elif values.raw_type(tensor.dtype):
                 binding.bind_input(name, *_describe(tensor, packed.get(name, tensor)))
             else:
                 binding.bind_cpu_input(name, tensor)
         # The runtime does not write an output that is also an input.
         direct = {name for name in out if name not in feed}
         for name in self._output_names:
-            if name in direct and on_device and out[name].dtype not in values.RAW_TYPES:
+            if name in direct and on_device and not values.raw_type(out[name].dtype):
                 binding.bind_output(name, on_device)
             elif name in direct:
                 binding.bind_output(name, *_describe(out[name], out[name]))
@@ -143,7 +144,7 @@ class OnnxInstance(Instance):
 
 
 def _describe(tensor: Array, storage: Array) -> tuple[object, ...]:
-    element = values.RAW_TYPES.get(tensor.dtype, tensor.dtype)
+    element = values.raw_type(tensor.dtype) or tensor.dtype
     return "cpu", 0, element, tensor.shape, memory.address(storage)
 
 

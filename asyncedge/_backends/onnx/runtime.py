@@ -179,9 +179,11 @@ class OnnxProgram(Program):
         if profiled:
             return ProfiledInstance(self, threads)
         # A session with no pool serves any number of threads at once.
-        return OnnxInstance(
-            self, self._shared_session if threads == 1 else self.new_session(threads)
-        )
+        if threads == 1:
+            return OnnxInstance(self, self._shared_session)
+        session = self.new_session(threads)
+        _platform.return_free_memory()  # It packs the weights again, only to find them shared.
+        return OnnxInstance(self, session)
 
     def close(self) -> None:
         with self.turn():

@@ -2,23 +2,21 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..._errors import InputError, LoadError
 from ..._tensors import memory, packing
 from ..._tensors.specs import STRING, Array, TensorSpec
+from ..._tensors.types import element_type, packed_bits
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 # The types that it takes only as raw memory, with ONNX's numbers for them.
-RAW_TYPES = {
-    np.dtype(element): code
-    for code, element in {
-        16: ml_dtypes.bfloat16, 21: ml_dtypes.uint4, 22: ml_dtypes.int4, 25: ml_dtypes.uint2,
-        26: ml_dtypes.int2,
-    }.items()
-}  # fmt: skip
+_RAW_TYPES = {"bfloat16": 16, "uint4": 21, "int4": 22, "uint2": 25, "int2": 26}
+
+
+def raw_type(dtype: np.dtype[Any]) -> int | None:
+    return _RAW_TYPES.get(dtype.name) if dtype.kind == "V" else None
 
 
 def spec_of(value: Any, unranked: set[str], role: str) -> TensorSpec:
@@ -26,7 +24,7 @@ def spec_of(value: Any, unranked: set[str], role: str) -> TensorSpec:
         return TensorSpec(value.name, STRING, (None,))  # A sequence, as an array of its items.
     element = value.type.removeprefix("tensor(").removesuffix(")")
     try:
-        dtype = np.dtype(_NUMPY_NAMES.get(element, element))
+        dtype = element_type(_NUMPY_NAMES.get(element, element))
     except TypeError:
         raise LoadError(f"{role} {value.name!r} is a {value.type}, which no array holds") from None
     if value.name in unranked and not value.shape:
@@ -45,10 +43,10 @@ def as_text(name: str, strings: Array) -> Array:
 
 
 def as_array(value: Any, dtype: np.dtype[Any]) -> Array:
-    if dtype not in RAW_TYPES:
+    if not raw_type(dtype):
         return np.asarray(value.numpy())
     shape = tuple(value.shape())
-    if dtype not in packing.BITS:
+    if not packed_bits(dtype):
         return memory.at(value.data_ptr(), shape, dtype).copy()
     packed = memory.at(value.data_ptr(), (packing.size_bytes(shape, dtype),), packing.BYTE)
     return packing.unpack(packed, shape, dtype)

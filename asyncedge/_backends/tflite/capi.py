@@ -21,25 +21,20 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ... import _platform
 from ..._tensors import memory
-from ..._tensors.specs import STRING, Array, Shape
+from ..._tensors.specs import Array, Shape
 from ..protocol import RuntimeMissing, import_runtime
 
 MAX_RANK = 8
 _SUPPORTED_VERSIONS = ("2.4.",)
 
 _ELEMENT_TYPES = {
-    np.dtype(element): code
-    for code, element in {
-        1: "float32", 2: "int32", 3: "uint8", 4: "int64", 5: STRING, 6: "bool", 7: "int16",
-        8: "complex64", 9: "int8", 10: "float16", 11: "float64", 12: "complex128", 13: "uint64",
-        16: "uint32", 17: "uint16", 18: ml_dtypes.int4, 19: ml_dtypes.bfloat16,
-        20: ml_dtypes.int2, 21: ml_dtypes.uint4,
-    }.items()
+    "float32": 1, "int32": 2, "uint8": 3, "int64": 4, "object": 5, "bool": 6, "int16": 7,
+    "complex64": 8, "int8": 9, "float16": 10, "float64": 11, "complex128": 12, "uint64": 13,
+    "uint32": 16, "uint16": 17, "int4": 18, "bfloat16": 19, "int2": 20, "uint4": 21,
 }  # fmt: skip
 
 _STATUSES = {
@@ -64,8 +59,9 @@ class TensorType(ctypes.Structure):
     _fields_ = (("element_type", c_int32), ("layout", Layout))
 
 
+@functools.lru_cache(256)
 def tensor_type(dtype: np.dtype[Any], shape: Shape) -> TensorType:
-    return TensorType(_ELEMENT_TYPES[dtype], Layout(len(shape), shape))
+    return TensorType(_ELEMENT_TYPES[dtype.name], Layout(len(shape), shape))
 
 
 class SchedulingInfo(ctypes.Structure):

@@ -1,13 +1,14 @@
 """A .tflite file's structure, read from the file because no runtime tells all of it."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
+import numpy as np
 
 from ..._errors import LoadError
-from ..._tensors.inputs import kind_of
 from ..._tensors.specs import DEFAULT_SIGNATURE, Quantization, Shape, Signature, TensorSpec
+from ..._tensors.types import element_type, kind_of
 from .flatbuffer import Reader, Table, damaged
 from .schema import (
     ELEMENT_TYPES,
@@ -35,6 +36,13 @@ class Tensor:
     declared_shape: tuple[int | None, ...]
     is_constant: bool
     is_variable: bool
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.type not in ELEMENT_TYPES:
+            name = self.table.text(TensorField.NAME)
+            raise LoadError(f"tensor {name!r} has element type {self.type}, which no array holds")
+        return element_type(ELEMENT_TYPES[self.type])
 
 
 @attrs.frozen(eq=False)
@@ -202,9 +210,7 @@ def _specs(named: list[tuple[str, int]], subgraph: Subgraph, role: str) -> list[
         while name in specs:
             name += "_"
         tensor = _item(subgraph.tensors, index, "tensor")
-        if tensor.type not in ELEMENT_TYPES:
-            raise LoadError(f"{role} {name!r} has element type {tensor.type}, which no array holds")
-        dtype = ELEMENT_TYPES[tensor.type]
+        dtype = tensor.dtype
         quantization = _quantization(tensor) if kind_of(dtype) == "i" else None
         specs[name] = TensorSpec(name, dtype, tensor.declared_shape, quantization)
     return list(specs.values())

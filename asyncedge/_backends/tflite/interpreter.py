@@ -11,9 +11,9 @@ import numpy as np
 
 from ... import _platform
 from ..._errors import InferenceError, LoadError, Unsupported
-from ..._tensors import packing
 from ..._tensors.resident import home_of
 from ..._tensors.specs import STRING, Array, Shape, Signature
+from ..._tensors.types import packed_bits
 from ..placement import Placement
 from ..protocol import Instance, OpenShape, Program, RuntimeMissing, Settings, import_runtime
 from ..source import Source
@@ -53,7 +53,7 @@ class _InterpreterProgram(Program):
             raise Unsupported("the Interpreter takes no options or custom_ops; LiteRT does")
         for signature in (entry.signature for entry in graph.entries):
             for spec in (*signature.inputs.values(), *signature.outputs.values()):
-                if spec.dtype in packing.BITS:
+                if packed_bits(spec.dtype):
                     raise Unsupported(
                         f"the Interpreter cannot pass {spec.dtype} tensors; LiteRT can"
                     )

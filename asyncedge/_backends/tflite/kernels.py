@@ -13,7 +13,7 @@ from flatbuffers import flexbuffers
 from ..._tensors.specs import Array, Shape
 from . import capi
 from .graph import Operator, Subgraph
-from .schema import ELEMENT_TYPES, OperatorField
+from .schema import OperatorField
 
 _Init = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _Layouts = CFUNCTYPE(
@@ -36,8 +36,8 @@ class Kernel:
     def __init__(self, function: Any, op: Operator, subgraph: Subgraph) -> None:
         self.name = op.name
         self._function = function
-        self._input_types = [ELEMENT_TYPES[subgraph.tensors[i].type] for i in op.inputs]
-        self._output_types = [ELEMENT_TYPES[subgraph.tensors[i].type] for i in op.outputs]
+        self._input_types = [subgraph.tensors[i].dtype for i in op.inputs]
+        self._output_types = [subgraph.tensors[i].dtype for i in op.outputs]
         self._declared = [subgraph.tensors[i].declared_shape for i in op.outputs]
         raw = op.table.numbers(OperatorField.CUSTOM_OPTIONS, "s")[0]
         self._attributes: dict[str, Any] = {}

@@ -17,9 +17,10 @@ import numpy as np
 from ... import _platform
 from ..._device import Preference
 from ..._errors import DeviceError, LoadError, Unsupported
-from ..._tensors import memory, packing
+from ..._tensors import memory
 from ..._tensors.resident import home_of
 from ..._tensors.specs import STRING, Array, Signature
+from ..._tensors.types import packed_bits
 from ..placement import Placement
 from ..protocol import Instance, Memory, Program, Settings
 from ..source import Source
@@ -149,7 +150,7 @@ class LiteRtProgram(Program):
             for s in self.signatures
             for spec in (*s.inputs.values(), *s.outputs.values())
         }
-        if not self.on_cpu and types & {STRING, *packing.BITS}:
+        if not self.on_cpu and (STRING in types or any(map(packed_bits, types))):
             raise DeviceError("strings and packed integers stay on the CPU")
 
     def _examine(self, probe: LiteRtInstance, graph: Graph) -> None:

@@ -24,7 +24,6 @@ from .flatbuffer import Node, Numbers, Scalar, build_prefix
 from .graph import Entry, Graph, Operator, Subgraph
 from .schema import (
     BOOL,
-    ELEMENT_TYPES,
     OP_NAMES,
     BufferField,
     CodeField,
@@ -202,7 +201,7 @@ class _Editor:
 
     def _copy(self, index: int) -> int:
         tensor = self._subgraph.tensors[index]
-        dtype = ELEMENT_TYPES[tensor.type]
+        dtype = tensor.dtype
         if dtype == STRING and index not in self._outputs:  # LiteRT copies strings out itself.
             return index
         if dtype == STRING or dtype in _CANNOT_BE_CAST:

@@ -11,6 +11,7 @@ import numpy as np
 from ..._tensors import memory, packing
 from ..._tensors.binding import misfit
 from ..._tensors.specs import STRING, Array, Shape, Signature
+from ..._tensors.types import packed_bits
 from ..protocol import Memory
 from . import capi, strings
 from .growth import Growth
@@ -33,7 +34,7 @@ class _Port:
     def __init__(self, library: capi.Library, dtype: np.dtype[Any]) -> None:
         self.library = library
         self.dtype = dtype
-        self.codec = strings if dtype == STRING else packing if dtype in packing.BITS else None
+        self.codec = strings if dtype == STRING else packing if packed_bits(dtype) else None
         self.shape: Shape = ()
         self.type = capi.tensor_type(dtype, ())
         self.staging: Array | None = None

@@ -1,10 +1,5 @@
 """The numbers that the .tflite schema gives to fields, element types and ops."""
 
-import ml_dtypes
-import numpy as np
-
-from ..._tensors.specs import STRING
-
 
 class ModelField:
     VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, SIGNATURES = 0, 1, 2, 4, 7
@@ -51,13 +46,9 @@ class TensorMapField:
 
 
 ELEMENT_TYPES = {
-    code: np.dtype(element)
-    for code, element in {
-        0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: STRING, 6: "bool",
-        7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64",
-        15: "uint32", 16: "uint16", 17: ml_dtypes.int4, 18: ml_dtypes.bfloat16,
-        19: ml_dtypes.int2, 20: ml_dtypes.uint4,
-    }.items()
+    0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "object", 6: "bool",
+    7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64",
+    15: "uint32", 16: "uint16", 17: "int4", 18: "bfloat16", 19: "int2", 20: "uint4",
 }  # fmt: skip
 BOOL = 6
 

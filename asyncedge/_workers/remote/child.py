@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import mmap
 import os
 import socket
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -64,8 +66,11 @@ class _Lane:
     def serve(self, descriptor: int) -> None:
         _platform.quicken_this_thread()
         with socket.socket(fileno=descriptor) as lane, contextlib.suppress(OSError):
+            pause = math.inf
             while True:
-                method, kind, *arguments = wire.receive(lane)
+                before = monotonic()
+                method, kind, *arguments = wire.receive(lane, eagerly=pause < wire.MOMENTS)
+                pause = monotonic() - before
                 if method == "close":
                     _answer(lane, lambda: self._host.close_instance(self._number))
                     return

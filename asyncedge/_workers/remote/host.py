@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,6 +14,7 @@ from ..._backends.placement import Placement
 from ..._backends.protocol import Instance, Kind, Memory, Traits
 from ..._device import Device
 from ..._errors import InferenceError, Starved, StateLost
+from ..._scheduling.scheduler import PATIENCE
 from ..._tensors.specs import Array, Signature
 from ..opening import Opening
 from ..yielding import YieldingThread
@@ -114,12 +116,13 @@ class Host:
         return outputs, slot.instance.ran_asynchronously
 
     def _give_way(self, slot: _Slot, niceness: int, run: Any) -> list[Array]:
-        starved = False
+        starved, start = False, monotonic()
 
         def on_starving() -> None:
             nonlocal starved
-            starved = True
-            slot.instance.stop()
+            if monotonic() - start >= PATIENCE:  # From here, there is no telling whose the load is.
+                starved = True
+                slot.instance.stop()
 
         if niceness not in slot.twins:
             slot.twins[niceness] = YieldingThread(niceness)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 import cloudpickle
@@ -119,6 +120,7 @@ class _ProcessInstance(RemoteInstance):
         # The worker sets this before a run, so that after a crash we know whether it had begun.
         self._begun = self._arena.shared((1,), np.dtype(np.uint8))
         self._begun_at = (self._arena.place_of(self._begun) or [0])[0]
+        self._last_wait = math.inf
         self._blocks: dict[int, Array] = {}
         self._offered: dict[int, tuple[str, Place]] = {}
         self._last_run: tuple[int, list[Shape]] | None = None
@@ -131,7 +133,9 @@ class _ProcessInstance(RemoteInstance):
         self._begun[0] = 0
         try:
             wire.send(self._lane, (method, tuple(self.kind), *arguments))
-            answer, error = wire.receive(self._lane)
+            sent_at = monotonic()
+            answer, error = wire.receive(self._lane, eagerly=self._last_wait < wire.MOMENTS)
+            self._last_wait = monotonic() - sent_at
         except OSError:
             kind = WorkerCrashed if self._begun[0] else NotStarted
             raise kind(self._owner.cause_of_death()) from None

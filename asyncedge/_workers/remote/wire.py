@@ -1,8 +1,10 @@
 """Messages between the engine and a worker process, over a pair of sockets."""
 
+import os
 import pickle
 import socket
 import struct
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,8 @@ from ..._tensors.specs import Array
 NEW_LANE, STOP = 1, 2
 # On the control socket: what to do, for which instance, and for which of its runs.
 CONTROL = struct.Struct("3q")
+
+MOMENTS = 250e-6
 
 _LENGTH = struct.Struct("Q")
 _FIRST_READ = 64 * 1024
@@ -40,9 +44,13 @@ def send(lane: socket.socket, message: object, dumps: Any = pickle.dumps) -> Non
     lane.sendall(_LENGTH.pack(len(content)) + content, socket.MSG_NOSIGNAL)
 
 
-def receive(lane: socket.socket) -> Any:
-    """A lane has one message on its way at most, so reading ahead takes nothing of another's."""
-    content = bytearray(lane.recv(_FIRST_READ))
+def receive(lane: socket.socket, eagerly: bool = False) -> Any:
+    """A lane has one message on its way at most, so reading ahead takes nothing of another's.
+
+    `eagerly` is for a message that is due within moments. Waking a core that has gone to sleep
+    takes longer than that, so it polls for a while first.
+    """
+    content = bytearray((_poll(lane) if eagerly else b"") or lane.recv(_FIRST_READ))
     while (
         len(content) < _LENGTH.size or len(content) < _LENGTH.size + _LENGTH.unpack_from(content)[0]
     ):
@@ -50,3 +58,13 @@ def receive(lane: socket.socket) -> Any:
             raise ConnectionResetError
         content += more
     return pickle.loads(memoryview(content)[_LENGTH.size :])
+
+
+def _poll(lane: socket.socket) -> bytes:
+    until = monotonic() + MOMENTS
+    while monotonic() < until:
+        try:
+            return lane.recv(_FIRST_READ, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            os.sched_yield()
+    return b""

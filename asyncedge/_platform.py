@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
@@ -95,7 +95,13 @@ def _set_time_slice(native_id: int, seconds: float) -> None:
         libc().syscall(sched_setattr, native_id, struct.pack("IIQiIQQQ", *fields), 0)
 
 
-def current_core() -> int:
+def move_off_cores(cores: Collection[int]) -> int:
+    """Move this thread to another core if it is on one of these, and return where it is."""
+    if libc().sched_getcpu() in cores:
+        allowed = os.sched_getaffinity(0)
+        keep_off_cores(0, set(cores))
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, allowed)
     return int(libc().sched_getcpu())
 
 

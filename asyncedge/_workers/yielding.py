@@ -33,8 +33,9 @@ class _Cores:
 
     @contextlib.contextmanager
     def taking_this_one(self) -> Iterator[None]:
-        core = _platform.current_core()
         with self._lock:
+            # Linux sees no idle core, and often wakes this thread beside another that has a run.
+            core = _platform.move_off_cores(self._taken)
             self._taken.append(core)
             self._confine()
         try:

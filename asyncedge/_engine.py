@@ -14,6 +14,7 @@ import numpy as np
 import platformdirs
 
 from . import _platform
+from ._arguments import above_zero, counting
 from ._backends.cache import Cache
 from ._backends.protocol import Settings
 from ._backends.source import ModelSource, path_of
@@ -50,10 +51,11 @@ class Engine:
         cache_dir: str | os.PathLike[str] | None = None,
         memory_budget: int | None = None,
     ) -> None:
-        self._cores = _platform.usable_cores() if cores is None else _counting("cores", cores)
+        self._cores = _platform.usable_cores() if cores is None else counting("cores", cores)
         folder = platformdirs.user_cache_path("asyncedge") if cache_dir is None else Path(cache_dir)
         self._cache = Cache(folder.expanduser().absolute())
-        self._roster = Roster(self._cores, _above_zero("memory_budget", memory_budget) or math.inf)
+        budget = math.inf if memory_budget is None else above_zero("memory_budget", memory_budget)
+        self._roster = Roster(self._cores, budget)
         self._models: list[Model] = []
         atexit.register(self._roster.close)
 
@@ -129,10 +131,10 @@ class Engine:
             shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
             settings=settings,
             worker=worker,
-            replicas=None if replicas is None else _counting("replicas", replicas),
-            max_queue=_counting("max_queue", max_queue),
-            watchdog=_above_zero("watchdog", watchdog) or math.inf,
-            idle_timeout=_above_zero("idle_timeout", idle_timeout),
+            replicas=None if replicas is None else counting("replicas", replicas),
+            max_queue=counting("max_queue", max_queue),
+            watchdog=math.inf if watchdog is None else above_zero("watchdog", watchdog),
+            idle_timeout=None if idle_timeout is None else above_zero("idle_timeout", idle_timeout),
         )
         identity = Identity(
             name or (path.stem if path else "model"),
@@ -171,9 +173,9 @@ class Engine:
         """
         wanted = model._actor.identity if isinstance(model, Model) else model
         subscription = Subscription(
-            deque(maxlen=_counting("capacity", capacity)),
+            deque(maxlen=counting("capacity", capacity)),
             lambda name, identity: wanted in (None, name, identity),
-            _counting("sample_every", sample_every) if ops else 0,
+            counting("sample_every", sample_every) if ops else 0,
         )
         heard = [m._actor for m in self.models if subscription.wants(m.name, m._actor.identity)]
         if ops and heard and not any(actor.traits.profiles for actor in heard):
@@ -208,15 +210,3 @@ def open_engine(
 ) -> contextlib.AbstractAsyncContextManager[Engine]:
     """Open an `Engine` for the length of an `async with` block."""
     return Engine(cores=cores, cache_dir=cache_dir, memory_budget=memory_budget)
-
-
-def _counting(name: str, value: object) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise InputError(f"{name} must be an integer of 1 or more, got {value!r}")
-    return value
-
-
-def _above_zero(name: str, value: float | None) -> float | None:
-    if value is not None and not (isinstance(value, int | float) and value > 0):
-        raise InputError(f"{name} must be a number above 0, got {value!r}")
-    return value

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import numbers
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -17,6 +16,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypedDict, TypeVar, Unpack
 import attrs
 from numpy.typing import NDArray
 
+from .._arguments import above_zero, counting
 from .._errors import InputError
 from .._scheduling.terms import scheduling
 from .._tensors.buffers import TensorBuffer
@@ -155,7 +155,7 @@ class Stream(Generic[T_co]):
 
     def buffer(self, size: int, *, ordered: bool = True) -> "Stream[T_co]":
         """Let up to `size` items wait. With `ordered=False` the most urgent leaves first."""
-        holding = Holding(ordered, spare=_counting("size", size) - 1)
+        holding = Holding(ordered, spare=counting("size", size) - 1)
         return self._then([Stage(self._ends, "buffer", steps.passing, holding=holding)])
 
     def window(
@@ -166,8 +166,8 @@ class Stream(Generic[T_co]):
         Samples at the end that fill no window are left out. With `pad`, zeros complete the last
         window, and stand for the overlap before the first, so every window has `hop` new samples.
         """
-        size = _counting("size", size)
-        make_step = partial(windowing, size, size if hop is None else _counting("hop", hop), pad)
+        size = counting("size", size)
+        make_step = partial(windowing, size, size if hop is None else counting("hop", hop), pad)
         return self._then([Stage(self._ends, "window", make_step, stateful=True)])
 
     def lease(self, pool: BufferPool) -> "Stream[tuple[T_co, TensorBuffer]]":
@@ -190,8 +190,7 @@ class Stream(Generic[T_co]):
 
         No item is dropped for lateness until it is past the last stateful stage.
         """
-        if not (isinstance(seconds, numbers.Real | float) and seconds > 0):
-            raise InputError(f"drop_stale takes a positive number of seconds, got {seconds!r}")
+        seconds = above_zero("seconds", seconds)
 
         def mark(item: Item) -> None:
             item.deadline = min(item.deadline, item.born + seconds)
@@ -241,7 +240,7 @@ class Stream(Generic[T_co]):
         fill = 0 if stateful else max(a.model.concurrency if a.model else 0 for a in actions)
         # Enough to run and as many to wait. After `latest`, waiting only ages items.
         default = max(fill, self._live_sources) if fill and self._live_sources else max(2 * fill, 1)
-        concurrency = _counting("concurrency", options.get("concurrency", default))
+        concurrency = counting("concurrency", options.get("concurrency", default))
         if stateful and concurrency > 1:
             raise InputError("a stateful stage takes one item at a time; leave out `concurrency`")
         name = options.get("name") or "+".join(action.name for action in actions)
@@ -260,9 +259,3 @@ class Stream(Generic[T_co]):
         if live_sources is not None:
             stream._live_sources = live_sources
         return stream
-
-
-def _counting(name: str, value: object) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise InputError(f"{name} must be an integer of 1 or more, got {value!r}")
-    return int(value)

@@ -106,6 +106,15 @@ def test_a_kill_mid_write_leaves_nothing_that_lasts(tmp_path):
     assert list(tmp_path.iterdir()) == [entry.folder]
 
 
+def test_an_entry_with_another_layout_is_not_used(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("asyncedge._backends.cache._LAYOUT", 0)
+        Cache(tmp_path).fetch(["model"], lambda folder: (folder / "old").touch()).close()
+    entry = Cache(tmp_path).fetch(["model"], lambda folder: (folder / "new").touch())
+    assert (entry.has("old"), entry.has("new")) == (False, True)
+    entry.close()
+
+
 def test_the_oldest_unused_entries_go_and_nothing_else(tmp_path):
     (tmp_path / "photos").mkdir()
     fill(tmp_path / "photos")

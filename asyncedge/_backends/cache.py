@@ -18,6 +18,8 @@ from .. import _platform
 
 DEFAULT_MAX_BYTES = 2 * 1024**3
 
+# Raise this when a back end changes the files that it keeps: installs share one cache folder.
+_LAYOUT = 1
 _MANIFEST = "manifest.json"
 # Only these are ever deleted: the folder may be the user's, with other things in it.
 _OURS = re.compile(r"entry-[0-9a-f]{40}|building-\w{8}")
@@ -61,7 +63,8 @@ class Cache:
 
     def fetch(self, key: list[str], build: Callable[[Path], None]) -> Entry | None:
         """The entry for `key` on this processor, after `build(folder)` if there is none yet."""
-        digest = hashlib.sha256(json.dumps([*key, _platform.processor()]).encode()).hexdigest()
+        whole_key = json.dumps([_LAYOUT, *key, _platform.processor()])
+        digest = hashlib.sha256(whole_key.encode()).hexdigest()
         folder = self.folder / f"entry-{digest[:40]}"
         try:
             entry = self._open(folder)

@@ -18,6 +18,7 @@ from tests.models import models_for, random_rows, random_weights
 from . import loads, peers, subjects
 from .harness import compare, on_both_loops
 from .loads import RATE, by_rate
+from .op_times import op_times
 from .subjects import CORES, RUNTIMES
 
 
@@ -208,5 +209,5 @@ BENCHMARKS = [
         for runtime in RUNTIMES
     ),
     preferences,
-    *[silero_streams] * ("ASYNCEDGE_CORPUS" in os.environ),
+    *[silero_streams, op_times] * ("ASYNCEDGE_CORPUS" in os.environ),
 ]

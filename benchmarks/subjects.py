@@ -2,6 +2,7 @@
 
 import functools
 import time
+from pathlib import Path
 
 import attrs
 import numpy as np
@@ -121,10 +122,14 @@ def convolutions(runtime, seconds):
     return _convolutions(runtime, layers, side)
 
 
-@functools.cache
-def minilm(median=12, sigma=0.6):
+def minilm_path():
     from huggingface_hub import hf_hub_download
 
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+@functools.cache
+def minilm(median=12, sigma=0.6):
     random = np.random.default_rng(0)
     lengths = np.clip(random.lognormal(np.log(median), sigma, 512).round(), 2, 128).astype(int)
     inputs = [
@@ -135,5 +140,4 @@ def minilm(median=12, sigma=0.6):
         }
         for length in lengths[: 512 if sigma else 8]
     ]
-    with open(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "rb") as file:
-        return Subject(file.read(), inputs, dict.fromkeys(inputs[0], 0))
+    return Subject(minilm_path().read_bytes(), inputs, dict.fromkeys(inputs[0], 0))

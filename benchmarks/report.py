@@ -56,6 +56,7 @@ def _plot(suite, comparisons):
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(comparison["title"], fontsize=9, loc="right")
         axes.set_xlabel(metric)
+        axes.locator_params(axis="x", nbins=5)
     (DOCS / "plots").mkdir(exist_ok=True)
     drawing.savefig(DOCS / f"plots/{suite}.png", dpi=70)
 

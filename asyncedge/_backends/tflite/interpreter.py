@@ -175,7 +175,10 @@ class _InterpreterInstance(Instance):
         if shapes != self._shapes:
             self._resize(entry, shapes)
         for index, array in zip(entry.inputs, inputs, strict=True):
-            interpreter.set_tensor(index, array)
+            if array.dtype == np.uint16 and array.size:  # tflite-runtime's setter refuses it.
+                interpreter.tensor(index)()[...] = array
+            else:
+                interpreter.set_tensor(index, array)
         interpreter.invoke()
         try:
             return [interpreter.get_tensor(index) for index in entry.outputs]

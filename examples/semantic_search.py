@@ -45,6 +45,7 @@ class Index:
     def __init__(self, model, tokenizer):
         self.model, self.tokenizer = model, tokenizer
         self.vectors = {}
+        self.underway = trio.Event()
 
     async def embed(self, text):
         ids = np.array([self.tokenizer.encode(text).ids])
@@ -56,6 +57,8 @@ class Index:
         async def add(passage):
             self.vectors[passage] = await self.embed(passage[1])
             progress.advance(bar)
+            if len(self.vectors) > len(passages) // 4:
+                self.underway.set()
 
         with Progress(console=console) as progress, asyncedge.scheduling(Priority.BACKGROUND):
             bar = progress.add_task("indexing", total=len(passages))
@@ -92,7 +95,7 @@ async def main(model_path, tokenizer, questions):
         index = Index(model, tokenizer)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(index.add_all, passages)
-            await trio.sleep(0.1)
+            await index.underway.wait()
             await change_of_mind(index, "a long text, pasted by mistake " * 40, questions[0])
             for question in questions[1:]:
                 await trio.sleep(0.05)

@@ -277,8 +277,7 @@ async def test_the_sinh_model_runs_with_its_kernel(engine, corpus):
 
 @only("onnxruntime")
 async def test_a_library_of_custom_ops(load, models):
-    from onnxruntime_extensions import get_library_path
-
+    get_library_path = pytest.importorskip("onnxruntime_extensions").get_library_path
     nodes = [models.node("StringUpper", ["x"], ["y"], domain="ai.onnx.contrib")]
     x, y = (models.value(name, (1,), object) for name in "xy")
     content = models.build(nodes, [x], [y], domains=["ai.onnx.contrib"])

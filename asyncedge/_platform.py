@@ -19,6 +19,7 @@ from pathlib import Path
 
 _LINUX = sys.platform == "linux"
 _GLIBC = _LINUX and "CS_GNU_LIBC_VERSION" in os.confstr_names
+_MFD_CLOEXEC = 1
 
 IS_ANDROID = hasattr(sys, "getandroidapilevel")
 CAN_LOWER_THREADS = HAS_PROCESS_WORKERS = _LINUX
@@ -187,7 +188,7 @@ _CHATTER = re.compile(
 @_WhileAnyoneIsInside
 def without_driver_chatter() -> Iterator[None]:
     """GPU drivers write to descriptor 2 itself. Hold that back, then pass on all but theirs."""
-    with open(os.memfd_create("stderr"), "rb") as held, open(os.dup(2), "wb") as original:
+    with open(shared_memory(0), "rb") as held, open(os.dup(2), "wb") as original:
         os.dup2(held.fileno(), 2)
         yield
         os.dup2(original.fileno(), 2)
@@ -251,7 +252,10 @@ def available_memory(root: Path = Path("/")) -> float:
 
 def shared_memory(size: int) -> int:
     """The descriptor of a sparse file in memory, which has no name."""
-    descriptor = os.memfd_create("asyncedge")
+    # Pythons that are built for old systems, as conda's are, have no `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"asyncedge", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, size)
     return descriptor
 

@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
     def suits_the_worker(item):
         if item.get_closest_marker("ray"):
             return worker == "ray"
+        if worker == "ray" and "load_fake" in item.fixturenames:
+            return False  # A fake takes up this machine's cores, which a replica does not need.
         suits_any = "load" in item.fixturenames and not item.get_closest_marker("thread_only")
         return suits_any or worker == "thread"
 

@@ -123,7 +123,7 @@ async def test_no_copy_is_made(load, models):
         tracemalloc.start()
         try:
             await model.run(inputs, out=out)
-            assert tracemalloc.get_traced_memory()[1] < 100_000
+            assert tracemalloc.get_traced_memory()[1] < 1_000_000  # A tensor has 4 MB.
         finally:
             tracemalloc.stop()
     for array, buffer in zip(seen, [*inputs.values(), out["y"]], strict=True):

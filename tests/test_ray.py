@@ -77,6 +77,13 @@ async def test_a_node_is_killed_mid_load(engine, cluster):
     assert sorted(outcomes) == [1, 2]
 
 
+async def test_requests_that_wait_for_a_replica_merge(engine):
+    model = await engine.load(onnx.identity((None,)), worker="ray", replicas=1, batching=8)
+    requests = [model.submit([n]) for n in range(200)]
+    assert [(await request.result()).array.item() for request in requests] == list(range(200))
+    assert model.statistics().runs < 200
+
+
 async def test_more_replicas_than_cores_is_an_error(engine):
     with pytest.raises(LoadError, match="needs a CPU"):
         await engine.load(onnx.identity(()), worker="ray", replicas=1000)

@@ -88,6 +88,8 @@ class Instance(abc.ABC):
     """A compiled model. One thread at a time uses it; only `stop` may come from another."""
 
     niceness = 0
+    patience = 0.0
+    """For a remote one, the seconds that a starving run must last before it is stopped."""
     ran_asynchronously = False
     """Its last run was handed to the device, without waiting for it there."""
 

@@ -157,10 +157,16 @@ class Scheduler:
 
     def rescues(self, grant: Grant, seconds: float, now: float) -> bool:
         """Whether to stop a yielding run that has had almost no time, and make it again at par."""
+        patience = self.patience(grant, now)
+        if not patience:  # It is other programs that leave it no time.
+            self._yielding_from = now + STALE
+        return seconds >= patience
+
+    def patience(self, grant: Grant, now: float) -> float:
+        """The seconds that a yielding run must last before it is rescued."""
         if self._has_seen_more_urgent(grant.priority, now - PATIENCE):
-            return seconds >= max(PATIENCE, PATIENCE_IN_RUNS * grant.expected)
-        self._yielding_from = now + STALE  # It is other programs that leave it no time.
-        return True
+            return max(PATIENCE, PATIENCE_IN_RUNS * grant.expected)
+        return 0.0
 
     def _leave(self, ticket: Ticket) -> None:
         self._line.remove(ticket)

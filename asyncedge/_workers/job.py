@@ -77,7 +77,9 @@ class Job:
                     for result in self.results:
                         result.natively_async = True
         except AsyncEdgeError as error:
-            self.starved |= isinstance(error, Starved)
+            if isinstance(error, Starved):  # A remote worker stopped it, so tell the scheduler.
+                self._starve()
+                self.starved = True
             self.error = type(error)(*error.args)  # Its traceback would keep the inputs alive.
         except MemoryError as error:
             self.error = InferenceError(f"there is no memory for a run on these inputs: {error}")
@@ -123,6 +125,10 @@ class Job:
         try:
             if self.actor.traits.is_remote:
                 instance.niceness = self.niceness
+                if self.niceness:
+                    with monitor:
+                        scheduler = self.actor.dispatcher.scheduler
+                        instance.patience = scheduler.patience(self.grant, start)
                 return run()
             if self.niceness:
                 if self.niceness not in twins:

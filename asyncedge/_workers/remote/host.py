@@ -14,7 +14,6 @@ from ..._backends.placement import Placement
 from ..._backends.protocol import Instance, Kind, Memory, Traits
 from ..._device import Device
 from ..._errors import InferenceError, Starved, StateLost
-from ..._scheduling.scheduler import PATIENCE
 from ..._tensors.specs import Array, Signature
 from ..opening import Opening
 from ..yielding import YieldingThread
@@ -42,6 +41,7 @@ class Order(NamedTuple):
     options: Mapping[str, object] | None
     annotations: dict[str, str]
     niceness: int
+    patience: float
     continues: bool
     """The instance must have the hidden state that its last run left."""
 
@@ -112,15 +112,15 @@ class Host:
         run = functools.partial(
             slot.instance.run, signature, inputs, out, order.priority, order.options
         )
-        outputs = self._give_way(slot, order.niceness, run) if order.niceness else run()
+        outputs = self._give_way(slot, order, run) if order.niceness else run()
         return outputs, slot.instance.ran_asynchronously
 
-    def _give_way(self, slot: _Slot, niceness: int, run: Any) -> list[Array]:
-        starved, start = False, monotonic()
+    def _give_way(self, slot: _Slot, order: Order, run: Any) -> list[Array]:
+        starved, start, niceness = False, monotonic(), order.niceness
 
         def on_starving() -> None:
             nonlocal starved
-            if monotonic() - start >= PATIENCE:  # From here, there is no telling whose the load is.
+            if monotonic() - start >= order.patience:
                 starved = True
                 slot.instance.stop()
 

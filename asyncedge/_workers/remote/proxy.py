@@ -57,6 +57,7 @@ class RemoteInstance(Instance):
             options,
             annotations,
             self.niceness,
+            self.patience,
             self.continues,
         )
         outputs, self.ran_asynchronously = self.carry_out(order, inputs, out or {})

@@ -13,11 +13,12 @@ import anyio
 import pytest
 
 from asyncedge import DeadlineExceeded, Overloaded, Priority, _platform, scheduling
+from asyncedge._backends.protocol import Kind
 from asyncedge._backends.tflite import ports
 from asyncedge._workers import yielding
 
 from .fakes import FakeInstance, tag
-from .helpers import FOR_EVER, both_loops, eventually, only, python, stoppable_runtimes
+from .helpers import FOR_EVER, assert_same, both_loops, eventually, only, python, stoppable_runtimes
 from .models import random_kernels, random_rows
 
 
@@ -192,10 +193,41 @@ async def test_background_threads_leave_an_urgent_runs_core_meanwhile(load_fake,
 async def test_a_background_runs_pool_threads_give_way_too(load, models):
     content = models.convolutions(random_kernels(64, 64, 64, 64), side=160)
     model = await load(content, priority=Priority.BACKGROUND)
-    for _ in range(4):
+    while not model._actor.replicas.idle[Kind(2, niceness=19)]:
         await model.run(random_rows(*model.inputs["x"].shape))
     twins = [thread for thread in threading.enumerate() if thread.name == "asyncedge-yielding"]
     assert sum(is_lowered(int(task)) for task in os.listdir("/proc/self/task")) > len(twins) > 0
+
+
+@stoppable_runtimes
+@pytest.mark.thread_only
+@pytest.mark.parametrize("can_be_made", [True, False])
+async def test_no_request_waits_for_an_instance_with_more_threads(
+    load, models, monkeypatch, can_be_made
+):
+    model = await load(models.convolutions(random_kernels(64, 64, 64, 64), side=64))
+    replicas, x = model._actor.replicas, random_rows(*model.inputs["x"].shape)
+    instantiate, asked, may_finish = type(replicas.program).instantiate, [], threading.Event()
+
+    def slowly(program, threads, profiled=False):
+        asked.append(threads)
+        may_finish.wait()
+        if not can_be_made:
+            raise MemoryError("no room")
+        return instantiate(program, threads, profiled)
+
+    monkeypatch.setattr(type(replicas.program), "instantiate", slowly)
+    try:
+        expected = await model.run(x)
+        while not asked:
+            await model.run(x)
+        for _ in range(3):
+            assert_same(await model.run(x), expected)
+    finally:
+        may_finish.set()
+    await eventually(lambda: not replicas._being_made)
+    assert_same(await model.run(x), expected, 1e-4)
+    assert (asked, bool(replicas.idle[Kind(2)])) == ([2], can_be_made)
 
 
 async def test_a_starving_run_is_made_again_at_normal_priority(load_fake, engine, monkeypatch):

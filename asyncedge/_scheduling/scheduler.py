@@ -138,6 +138,11 @@ class Scheduler:
             return self._grant(head, now, may_yield=not (starved or head.has_starved))
         return None
 
+    def narrow(self, grant: Grant) -> None:
+        """Take back all but one of a new grant's slots."""
+        self.free += grant.width - 1
+        grant.width = 1
+
     def finish(self, grant: Grant, seconds: float, now: float, *, completed: bool) -> None:
         if grant.preempted:
             self.preempted.remove(grant)

@@ -44,6 +44,8 @@ class Job:
             self.kind = Kind(
                 grant.width, self.niceness * (grant.width > 1), bool(self.op_listeners)
             )
+            if grant.width > 1 and not self.op_listeners:
+                self._stay_narrow_unless_prepared()
         self.replica = self.actor.replicas.borrow(self.kind, self.seat)
         self.actor.count_job(+1)
         if self.seat:
@@ -54,6 +56,19 @@ class Job:
         self.seconds = 0.0
         self.results: list[Result] = []
         self.error: AsyncEdgeError | None = None
+
+    def _stay_narrow_unless_prepared(self) -> None:
+        """Making an instance with more threads takes far longer than they would save this run."""
+        costs, errors = self.calls[0].workload.costs, self.actor.errors
+
+        def give_up(error: Exception) -> None:
+            costs.can_widen = False
+            errors.add(f"an instance with more threads could not be made: {error}")
+
+        if not self.actor.replicas.idle[self.kind]:
+            self.actor.replicas.prepare(self.kind, give_up)
+            self.actor.dispatcher.scheduler.narrow(self.grant)
+            self.kind = NARROW
 
     def stop(self) -> None:
         """Inside the monitor, which keeps this from hitting the instance's next run."""
@@ -91,9 +106,8 @@ class Job:
         if self.kind != NARROW:
             try:
                 return Replica(self.program, self.program.instantiate_as(self.kind), self.kind)
-            except (LoadError, OSError) as error:  # More threads and profiling are luxuries.
-                self.actor.errors.add(f"an extra instance could not be made: {error}")
-                self.calls[0].workload.costs.can_widen &= self.kind.profiled
+            except (LoadError, OSError) as error:  # Profiling is a luxury.
+                self.actor.errors.add(f"an instance to profile could not be made: {error}")
         return Replica(self.program, self.program.instantiate_as(NARROW), NARROW)
 
     def finish(self) -> None:

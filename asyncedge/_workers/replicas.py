@@ -1,5 +1,6 @@
 """A model's instances, which jobs borrow one at a time."""
 
+import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -55,6 +56,7 @@ class Replicas:
         self._spares = spares
         self._chores = chores
         self._loans = 0
+        self._being_made: set[Kind] = set()
         self._to_close: list[Replica] = []
         self._all_back = threading.Event()
         self.attach(program, first)
@@ -88,6 +90,28 @@ class Replicas:
             self.idle[replica.kind].append(replica)
         else:
             self.discard(replica)
+
+    def prepare(self, kind: Kind, on_failure: Callable[[Exception], None]) -> None:
+        """Make an idle one on another thread, unless one of that kind is being made."""
+        program = self.program
+        if program is None or kind in self._being_made:
+            return
+
+        def make() -> None:
+            replica = None
+            try:
+                replica = Replica(program, program.instantiate_as(kind), kind)
+            except Exception as error:
+                on_failure(error)
+            finally:
+                with monitor:
+                    self._being_made.remove(kind)
+                    self.give_back(replica)
+
+        with contextlib.suppress(RuntimeError):  # There is no thread to be had for now.
+            self._chores.start("prepare", make)
+            self._being_made.add(kind)
+            self._loans += 1
 
     def discard(self, replica: Replica) -> None:
         """Close one on another thread. It counts as a loan until then, to keep its program open."""

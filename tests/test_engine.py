@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import threading
 
 import anyio
 import pytest
@@ -107,6 +108,22 @@ def test_an_engine_left_open_is_closed_at_exit(runtime):
     """
     done = python(code, runtime)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+
+
+async def test_one_worker_serves_when_no_other_thread_can_start(load_fake, engine, monkeypatch):
+    model, _ = await load_fake(engine)
+    start, allowed = threading.Thread.start, ["asyncedge-worker"]
+
+    def start_one_worker(thread):
+        if thread.name not in allowed:
+            raise RuntimeError("can't start new thread")
+        allowed.clear()
+        start(thread)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_one_worker)
+        requests = [model.submit(tag(n)) for n in range(5)]
+        assert [(await request.result()).array.item() for request in requests] == list(range(5))
 
 
 async def test_models_share_one_core_budget_and_use_it_all(load_fake, make_engine):

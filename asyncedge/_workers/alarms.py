@@ -1,5 +1,6 @@
 """Timers on a thread of their own, since an engine has no event loop."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -28,8 +29,10 @@ class Alarms:
     def set(self, when: float, action: Callable[[], None], inside_monitor: bool = True) -> Alarm:
         if self.thread is None:
             thread = threading.Thread(target=self._watch, name="asyncedge-alarms", daemon=True)
-            thread.start()
-            self.thread = thread
+            # Python may be exiting, or out of threads. The next alarm tries again.
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+                self.thread = thread
         alarm = (when, next(self._serial), action, inside_monitor)
         insort(self._pending, alarm)
         if when < self._wakes_at:

@@ -35,7 +35,12 @@ class Crew:
             monitor.defer(self._idle.pop().release)
         else:
             thread = threading.Thread(target=self._work, name="asyncedge-worker", daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # Python is exiting, or is out of threads. The others carry on.
+                if self.threads:
+                    return
+                raise
             self.threads.append(thread)
         self._summoned = True
 

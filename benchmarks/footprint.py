@@ -16,7 +16,7 @@ import asyncedge
 from tests.models import models_for, random_weights
 
 from . import loads, subjects
-from .harness import compare, on_both_loops
+from .harness import OURS, compare, on_both_loops
 from .subjects import CORES, RUNTIMES
 
 
@@ -138,7 +138,7 @@ def growth():
     return race
 
 
-async def _a_million(_):
+async def _a_million():
     subject = subjects.tiny("onnxruntime")
     async with asyncedge.open_engine() as engine:
         model = await engine.load(subject.content, batching=32)
@@ -149,11 +149,20 @@ async def _a_million(_):
             await requests[-1].result()
             for _ in range(800):
                 await model.run(subject.inputs[0])
-        return {"growth, MB": _megabytes() - before}
+        return _megabytes() - before
 
 
 def a_million():
-    race = compare("Memory over a million requests", on_both_loops(_a_million), rounds=1)
+    def measure(name, _):
+        # In this one's heap, reusing what other benchmarks have freed would count as growth.
+        code = (
+            "import sys, anyio; from benchmarks.footprint import _a_million;"
+            "print(anyio.run(_a_million, backend=sys.argv[1]))"
+        )
+        return {"growth, MB": _in_a_new_process(code, name.split()[-1])}
+
+    contenders = {name: partial(measure, name) for name in OURS}
+    race = compare("Memory over a million requests, in a new process", contenders, rounds=1)
     return race.check("T14", "growth, MB", "growth, MB", "<=", 2)
 
 

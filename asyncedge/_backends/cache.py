@@ -41,9 +41,6 @@ class Entry:
         except (OSError, ValueError):
             return False
 
-    def size(self, name: str) -> int:
-        return _survey(self.folder)[name][0] if self.has(name) else 0
-
     def has(self, name: str) -> bool:
         return self.is_intact() and (self.folder / name).exists()
 

@@ -117,7 +117,7 @@ class Actor:
             try:
                 program, replica = self._borrow_once_loaded()
                 try:
-                    replica = replica or Replica(program, program.instantiate(1), NARROW)
+                    replica = replica or Replica(program.instantiate(1), NARROW)
                     return question(program, replica.instance)
                 finally:
                     with monitor:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from .. import _platform
 from .._monitor import monitor
 from .job import Job
-from .yielding import YieldingThread
+from .yielding import Twins
 
 _numbers = itertools.count(1)
 
@@ -54,7 +54,7 @@ class Crew:
         number = next(_numbers)
         bell = threading.Lock()
         bell.acquire()
-        twins: dict[int, YieldingThread] = {}
+        twins = Twins()
         job: Job | None = None
         while True:
             with monitor:
@@ -71,5 +71,4 @@ class Crew:
                 bell.acquire()
             else:
                 job.perform(twins)
-        for twin in twins.values():
-            twin.close()
+        twins.close()

@@ -16,7 +16,7 @@ from . import conditions
 from .call import Call, results_of
 from .op_profiles import ProfiledRun
 from .replicas import NARROW, Replica
-from .yielding import YieldingThread, cores
+from .yielding import Twins, cores
 
 # Moving other threads off a core takes about a twentieth of this.
 _WORTH_A_CORE = 1e-3
@@ -76,7 +76,7 @@ class Job:
         if self.replica:
             self.replica.instance.stop()
 
-    def perform(self, twins: dict[int, YieldingThread]) -> None:
+    def perform(self, twins: Twins) -> None:
         """On a worker's thread, outside the monitor."""
         try:
             if self.replica is None:
@@ -103,12 +103,12 @@ class Job:
             self.error.__cause__ = error
 
     def _new_replica(self) -> Replica:
-        if self.kind != NARROW:
+        if self.kind.profiled:
             try:
-                return Replica(self.program, self.program.instantiate_as(self.kind), self.kind)
+                return Replica(self.program.instantiate_as(self.kind), self.kind)
             except (LoadError, OSError) as error:  # Profiling is a luxury.
                 self.actor.errors.add(f"an instance to profile could not be made: {error}")
-        return Replica(self.program, self.program.instantiate_as(NARROW), NARROW)
+        return Replica(self.program.instantiate_as(NARROW), NARROW)
 
     def finish(self) -> None:
         """Inside the monitor."""
@@ -122,7 +122,7 @@ class Job:
 
     def _run(
         self,
-        twins: dict[int, YieldingThread],
+        twins: Twins,
         inputs: Sequence[Array],
         out: Mapping[str, Array] | None,
     ) -> list[Array]:
@@ -145,8 +145,6 @@ class Job:
                         instance.patience = scheduler.patience(self.grant, start)
                 return run()
             if self.niceness:
-                if self.niceness not in twins:
-                    twins[self.niceness] = YieldingThread(self.niceness)
                 return twins[self.niceness].call(run, self._starve)
             if cores.busy and self.grant.expected > _WORTH_A_CORE:
                 with cores.taking_this_one():

@@ -4,7 +4,6 @@ import functools
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import _platform
 from .._errors import AsyncEdgeError
 from .._monitor import monitor
 from .._profiling.channel import Subscription
@@ -78,7 +77,4 @@ class OpProfiles:
                 if self.listeners:
                     self._actor.replicas.give_back(replica)
                     return
-        replica.instance.close()
-        _platform.return_free_memory()
-        with monitor:
-            self._actor.replicas.give_back(None)
+        self._actor.replicas.close_borrowed(replica)

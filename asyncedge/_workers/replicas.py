@@ -16,10 +16,9 @@ _SECONDS_BEFORE_KILLING = 1.0
 
 
 class Replica:
-    __slots__ = ("has_state", "instance", "kind", "profiled_runs", "program")
+    __slots__ = ("has_state", "instance", "kind", "profiled_runs")
 
-    def __init__(self, program: Program, instance: Instance, kind: Kind) -> None:
-        self.program = program
+    def __init__(self, instance: Instance, kind: Kind) -> None:
         self.instance = instance
         self.kind = kind
         self.has_state = False
@@ -63,7 +62,7 @@ class Replicas:
 
     def attach(self, program: Program, first: Instance) -> None:
         self.program = program
-        self.idle[NARROW].append(Replica(program, first, NARROW))
+        self.idle[NARROW].append(Replica(first, NARROW))
 
     def borrow(self, kind: Kind, seat: Seat | None = None) -> Replica | None:
         """Given `None`, the borrower makes one. Either way it owes a `give_back`."""
@@ -100,7 +99,7 @@ class Replicas:
         def make() -> None:
             replica = None
             try:
-                replica = Replica(program, program.instantiate_as(kind), kind)
+                replica = Replica(program.instantiate_as(kind), kind)
             except Exception as error:
                 on_failure(error)
             finally:
@@ -115,15 +114,15 @@ class Replicas:
 
     def discard(self, replica: Replica) -> None:
         """Close one on another thread. It counts as a loan until then, to keep its program open."""
-
-        def close() -> None:
-            replica.instance.close()
-            _platform.return_free_memory()
-            with monitor:
-                self.give_back(None)
-
         self._loans += 1
-        self._chores.start("discard", close)
+        self._chores.start("discard", lambda: self.close_borrowed(replica))
+
+    def close_borrowed(self, replica: Replica) -> None:
+        """In place of `give_back`, and outside the monitor."""
+        replica.instance.close()
+        _platform.return_free_memory()
+        with monitor:
+            self.give_back(None)
 
     def vacate(self, seat: Seat) -> None:
         self.seats.discard(seat)

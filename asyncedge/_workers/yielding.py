@@ -124,3 +124,15 @@ class YieldingThread:
         self._thread.join()
         os.close(self._done)
         os.close(self._signal_done)
+
+
+class Twins(dict[int, YieldingThread]):
+    """One thread's twins by niceness, each started when it is first needed."""
+
+    def __missing__(self, niceness: int) -> YieldingThread:
+        twin = self[niceness] = YieldingThread(niceness)
+        return twin
+
+    def close(self) -> None:
+        for twin in self.values():
+            twin.close()

@@ -54,5 +54,4 @@ def placement(interpreter: Any, graph: Graph, device: Device) -> Placement:
                 pending += producers[index].inputs
     if not taken:
         raise DeviceError("the delegate took none of its ops")
-    op_count = sum(len(subgraph.operators) for subgraph in graph.subgraphs)
-    return Placement._of({device.provider: len(taken), "cpu": op_count - len(taken)})
+    return Placement._of({device.provider: len(taken), "cpu": graph.op_count - len(taken)})

@@ -82,6 +82,10 @@ class Graph:
     absolute_offsets: list[int]
     """Where the file holds a 64-bit position counted from its own start."""
 
+    @property
+    def op_count(self) -> int:
+        return sum(len(subgraph.operators) for subgraph in self.subgraphs)
+
 
 def read_graph(content: bytes) -> Graph:
     reader = Reader(content)

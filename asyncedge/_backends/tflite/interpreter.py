@@ -58,7 +58,7 @@ class _InterpreterProgram(Program):
                         f"the Interpreter cannot pass {spec.dtype} tensors; LiteRT can"
                     )
         traits = analysis.traits(graph, stoppable=False)
-        self.placement = Placement._of({"cpu": sum(len(sub.operators) for sub in graph.subgraphs)})
+        self.placement = Placement._of({"cpu": graph.op_count})
         self.turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self._delegates = []
         if self._device.library:

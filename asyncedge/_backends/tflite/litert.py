@@ -118,7 +118,8 @@ class LiteRtProgram(Program):
                 # The unpacked weights are never read again, and mapped they then cost nothing.
                 mapped = np.memmap(self._entry.folder / _MODEL, mode="c")
                 self._plain.read_from(np.asarray(mapped), self)
-                self.resident_bytes = max(len(content), self._entry.size(_WEIGHTS))
+                packed_bytes = (self._entry.folder / _WEIGHTS).stat().st_size
+                self.resident_bytes = max(len(content), packed_bytes)
             if self._entry and not self.on_cpu:  # The GPU's driver writes to its folder.
                 self._compiled_files = Path(resources.enter_context(tempfile.TemporaryDirectory()))
                 shutil.copytree(self._entry.folder, self._compiled_files, dirs_exist_ok=True)
@@ -159,11 +160,12 @@ class LiteRtProgram(Program):
             for entry in graph.entries
         ]
         self._memory = [ports.memory() for ports in probe.ports]
-        op_count = sum(len(subgraph.operators) for subgraph in graph.subgraphs)
-        self.placement = Placement._of({"cpu": op_count})
+        self.placement = Placement._of({"cpu": graph.op_count})
         if not self.on_cpu:
             added = sum(origins.count(None) for origins in self._plain.patched.origins)
-            self.placement = environment.placement(probe.compiled, self.device, op_count, added)
+            self.placement = environment.placement(
+                probe.compiled, self.device, graph.op_count, added
+            )
             if any(
                 None in (spec.shape or ()) and unknown
                 for signature, flags in zip(self.signatures, self.value_shaped, strict=True)

@@ -16,7 +16,7 @@ from ..._device import Device
 from ..._errors import InferenceError, Starved, StateLost
 from ..._tensors.specs import Array, Signature
 from ..opening import Opening
-from ..yielding import YieldingThread
+from ..yielding import Twins
 
 
 @attrs.frozen
@@ -49,7 +49,7 @@ class Order(NamedTuple):
 @attrs.define
 class _Slot:
     instance: Instance
-    twins: dict[int, YieldingThread] = attrs.Factory(dict)
+    twins: Twins = attrs.Factory(Twins)
     running: int = 0
     has_run: bool = False
 
@@ -116,7 +116,7 @@ class Host:
         return outputs, slot.instance.ran_asynchronously
 
     def _give_way(self, slot: _Slot, order: Order, run: Any) -> list[Array]:
-        starved, start, niceness = False, monotonic(), order.niceness
+        starved, start = False, monotonic()
 
         def on_starving() -> None:
             nonlocal starved
@@ -124,10 +124,8 @@ class Host:
                 starved = True
                 slot.instance.stop()
 
-        if niceness not in slot.twins:
-            slot.twins[niceness] = YieldingThread(niceness)
         try:
-            return list(slot.twins[niceness].call(run, on_starving))
+            return list(slot.twins[order.niceness].call(run, on_starving))
         except InferenceError:
             if starved:
                 raise Starved from None
@@ -160,6 +158,5 @@ class Host:
             self._stopped.pop(number, None)
         if slot:
             slot.instance.close()
-            for twin in slot.twins.values():
-                twin.close()
+            slot.twins.close()
             _platform.return_free_memory()

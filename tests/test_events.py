@@ -135,6 +135,16 @@ async def test_a_late_subscriber_that_never_reads(engine, load, models, tmp_path
     assert not any(idle for kind, idle in model._actor.replicas.idle.items() if kind.profiled)
 
 
+@only("onnxruntime")
+async def test_an_instance_that_is_not_kept_is_read_before_it_is_closed(engine, load, models):
+    model = await load(models.subtract((1,)))
+    model._actor.replicas._spares = 0  # As when slow readings have left many idle.
+    async with engine.open_events(ops=True) as channel:
+        for _ in range(3):
+            await model.run({"a": [1], "b": [1]})
+    assert len(ops_of(channel.drain())) == 3
+
+
 @stoppable_runtimes
 async def test_ops_arrive_while_the_model_serves_and_change_nothing(engine, load, models):
     content = models.convolutions(random_kernels(8, 32, 32, 8), side=32)

@@ -48,7 +48,7 @@ class OpProfiles:
         actor, runs = self._actor, replica.profiled_runs
         ops = len(runs) * sum(count for _, count in actor.placement.breakdown)
         is_due = ops > _WINDOW_OPS or (runs and monotonic() > runs[0].ended_at + _WINDOW_SECONDS)
-        if is_due or not self.listeners:
+        if is_due or not self.listeners or (runs and not actor.replicas.has_room_for(replica)):
             actor.chores.start("profile", lambda: self._harvest(replica))
             return
         actor.replicas.give_back(replica)

@@ -80,12 +80,16 @@ class Replicas:
         if self.program is None and not self._loans:
             self._all_back.set()
 
+    def has_room_for(self, replica: Replica) -> bool:
+        """Whether it would be kept, if it were given back."""
+        return self.program is not None and len(self.idle[replica.kind]) < self._spares
+
     def _store(self, replica: Replica, seat: Seat | None) -> None:
         if self.program is None:
             self._to_close.append(replica)
         elif seat in self.seats:
             seat.replica = replica
-        elif len(self.idle[replica.kind]) < self._spares:
+        elif self.has_room_for(replica):
             self.idle[replica.kind].append(replica)
         else:
             self.discard(replica)

@@ -1,6 +1,7 @@
 """Op timings from ONNX Runtime, whose Python API profiles a session once, into a file."""
 
 import bisect
+import itertools
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ class ProfiledInstance(OnnxInstance):
         self._threads = threads
         self._folder = tempfile.TemporaryDirectory(prefix="asyncedge-")
         self._starts: list[float] = []
+        self._windows = itertools.count()
         try:
             super().__init__(program, self._new_session(program))
         except BaseException:
@@ -30,7 +32,9 @@ class ProfiledInstance(OnnxInstance):
             raise
 
     def _new_session(self, program: "OnnxProgram") -> Any:
-        return program.new_session(self._threads, Path(self._folder.name) / "profile")
+        # The runtime adds only the time, which two windows can share.
+        prefix = Path(self._folder.name) / str(next(self._windows))
+        return program.new_session(self._threads, prefix)
 
     def run(
         self,

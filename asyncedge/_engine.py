@@ -181,7 +181,7 @@ class Engine:
         if ops and heard and not any(actor.traits.profiles for actor in heard):
             raise InputError(
                 f"model {heard[0].name!r} cannot time its ops, because the classic Interpreter "
-                "has no profiler; request events need no `ops=True`"
+                "has no profiler; it has request events only"
             )
         self._roster.subscribe(subscription, spans)
         return Events(subscription, functools.partial(self._roster.unsubscribe, subscription))

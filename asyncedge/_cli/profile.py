@@ -7,7 +7,7 @@ from typing import Any
 from rich.bar import Bar
 from rich.console import Console
 
-from asyncedge import InputError, OpEvent, RequestEvent, open_engine, write_trace
+from asyncedge import OpEvent, RequestEvent, open_engine, write_trace
 
 from .files import add_input_arguments, given_or_made_up
 from .models import add_model_arguments, choose_signature, load, positive
@@ -31,8 +31,6 @@ async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
         model = await load(engine, arguments, float_io=arguments.float_io)
         signature = choose_signature(model, arguments.signature)
         inputs = given_or_made_up(arguments, signature)
-        if model.runtime == "tflite":
-            raise InputError("this model runs on the classic Interpreter, which has no profiler")
         async with engine.open_events(ops=True, capacity=10**7) as channel:
             requests = []
             for _ in range(_WARM_UP_RUNS + arguments.runs):

@@ -8,6 +8,7 @@ import attrs
 from .._backends.choice import open_program
 from .._backends.protocol import Instance, Program, Settings
 from .._backends.source import Source
+from .._backends.tflite.graph import custom_op_names
 from .._device import CPU, Device
 from .._errors import DeviceError, LoadError
 from . import discovery
@@ -64,4 +65,4 @@ def _working(faults: dict[Device, str | None]) -> list[Device]:
 
 
 def _is_for_edge_tpu(source: Source) -> bool:
-    return source.format == "tflite" and b"edgetpu-custom-op" in source.content
+    return source.format == "tflite" and "edgetpu-custom-op" in custom_op_names(source.content)

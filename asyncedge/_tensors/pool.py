@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from numpy.typing import DTypeLike
 from trio.lowlevel import enable_ki_protection
 
-from .._errors import InputError
+from .._arguments import counting
 from .._loop import TaskWaiter, checkpoint, task_waiter
 from .._monitor import monitor
 from .buffers import TensorBuffer
@@ -17,8 +17,7 @@ class BufferPool:
     """`size` buffers of one shape and type, which bound a pipeline's memory."""
 
     def __init__(self, shape: int | Iterable[int], dtype: DTypeLike, size: int) -> None:
-        if size < 1:
-            raise InputError(f"a pool needs at least one buffer, got a size of {size}")
+        size = counting("size", size)
         first = TensorBuffer.allocate(shape, dtype)
         self._free = [first, *(TensorBuffer.allocate(first.shape, dtype) for _ in range(size - 1))]
         self._waiting: OrderedDict[TaskWaiter, list[TensorBuffer]] = OrderedDict()

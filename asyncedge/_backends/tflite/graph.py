@@ -117,6 +117,12 @@ def read_graph(content: bytes) -> Graph:
     return Graph(model, subgraphs, entries, absolute_offsets)
 
 
+def custom_op_names(content: bytes) -> set[str]:
+    """Without reading the rest of the file."""
+    codes = map(_code, Reader(content).root().tables(ModelField.OPERATOR_CODES))
+    return {name for name, is_custom in codes if is_custom}
+
+
 def _item(items: Sequence[T], index: int, what: str) -> T:
     if not 0 <= index < len(items):
         raise damaged(f"it refers to {what} {index}, and has {len(items)}")

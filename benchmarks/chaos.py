@@ -145,6 +145,7 @@ def resources():
 
 
 def main(requests=1_000_000, seed=0):
+    sys.setswitchinterval(1e-5)  # So that threads interleave in ways that are otherwise rare.
     for loop in ("trio", "asyncio"):  # So that imports and caches are not taken for leaks.
         anyio.run(storm, 2000, seed, backend=loop)
     before = resources()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import AsyncEdgeError
 from .._loop import Waiter
+from .._monitor import monitor
 from .._scheduling.line import Ticket
 from .._tensors.binding import Operand, Result
 from .._tensors.buffers import TensorBuffer
@@ -75,8 +76,9 @@ class Call(Ticket):
         raise type(outcome)(*outcome.args) from outcome.__cause__
 
     def refuse_if_locked_by(self, task: object) -> None:
-        for buffer in (*self.reads, *(self.out or {}).values()):
-            buffer._refuse_if_held(task)
+        with monitor:
+            for buffer in (*self.reads, *(self.out or {}).values()):
+                buffer._refuse_if_held(task)
 
 
 def results_of(

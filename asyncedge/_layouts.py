@@ -5,7 +5,7 @@ from typing import cast
 
 import attrs
 
-from ._backends.protocol import Memory, OpenShape
+from ._backends.protocol import Instance, Memory, OpenShape
 from ._errors import InputError
 from ._tensors import packing
 from ._tensors.binding import Binder
@@ -30,7 +30,7 @@ class BufferRequirements:
     outputs: dict[str, TensorRequirements]
 
 
-def with_shapes(route: Route, given: Mapping[str, Shape]) -> list[Shape]:
+def _with_shapes(route: Route, given: Mapping[str, Shape]) -> list[Shape]:
     """All the input shapes: those given, and otherwise the current ones."""
     visible = route.binder.visible.inputs
     for name, shape in given.items():
@@ -43,10 +43,19 @@ def with_shapes(route: Route, given: Mapping[str, Shape]) -> list[Shape]:
     return [tuple(given.get(name, shape)) for name, shape in current]
 
 
-def requirements(route: Route, output_shapes: Mapping[str, OpenShape | None]) -> BufferRequirements:
+def output_shapes(
+    route: Route, instance: Instance, given: Mapping[str, Shape]
+) -> dict[str, OpenShape | None]:
+    found = instance.output_shapes(route.signature, _with_shapes(route, given))
+    return dict(zip(route.signature.outputs, found, strict=True))
+
+
+def requirements(route: Route, instance: Instance) -> BufferRequirements:
     signature, (input_memory, output_memory) = route.signature, route.memory
-    inputs = zip(signature.inputs.values(), route.latest_shapes, input_memory, strict=True)
-    outputs = zip(signature.outputs.values(), output_shapes.values(), output_memory, strict=True)
+    shapes = route.latest_shapes
+    found = instance.output_shapes(signature, shapes)
+    inputs = zip(signature.inputs.values(), shapes, input_memory, strict=True)
+    outputs = zip(signature.outputs.values(), found, output_memory, strict=True)
     return BufferRequirements(
         {spec.name: _of_tensor(spec, shape, memory) for spec, shape, memory in inputs},
         {spec.name: _of_tensor(spec, shape, memory) for spec, shape, memory in outputs},

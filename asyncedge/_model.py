@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from trio.lowlevel import enable_ki_protection
 
 from . import _layouts as layouts
 from ._backends.placement import Placement
-from ._backends.protocol import OpenShape
+from ._backends.protocol import Instance, OpenShape, Program
 from ._backends.source import ModelSource, path_of
 from ._device import Device
 from ._errors import InputError
 from ._layouts import BufferRequirements
+from ._loop import checkpoint
 from ._monitor import monitor
 from ._request import Request, make, new_call, submit
 from ._scheduling.terms import checked_priority
@@ -25,6 +26,8 @@ from ._workers.error_log import ErrorLog
 from ._workers.identity import Identity
 from ._workers.roster import Roster
 from ._workers.statistics import Statistics
+
+T = TypeVar("T")
 
 
 class Model:
@@ -180,17 +183,17 @@ class Model:
         self, input_shapes: Mapping[str, Shape] | None = None, signature: SignatureKey = None
     ) -> dict[str, OpenShape | None]:
         """For these inputs, else the current ones. What only a run would tell is `None`."""
-        route = self._actor.route(signature)
-        shapes = layouts.with_shapes(route, input_shapes or {})
-        found = await self._actor.ask(
-            lambda _, instance: instance.output_shapes(route.signature, shapes)
+        return await self._ask(
+            lambda actor, _, instance: layouts.output_shapes(
+                actor.route(signature), instance, input_shapes or {}
+            )
         )
-        return dict(zip(route.signature.outputs, found, strict=True))
 
     async def buffer_requirements(self, signature: SignatureKey = None) -> BufferRequirements:
         """What the runtime asks of each tensor's memory, at the current input shapes."""
-        route = self._actor.route(signature)
-        return layouts.requirements(route, await self.output_shapes(None, signature))
+        return await self._ask(
+            lambda actor, _, instance: layouts.requirements(actor.route(signature), instance)
+        )
 
     def create_input_buffers(self, signature: SignatureKey = None) -> dict[str, TensorBuffer]:
         """A buffer for each input. A dynamic axis has length 1."""
@@ -212,11 +215,17 @@ class Model:
         """Have the accelerator collect its own metrics, until `stop_metrics`."""
         if not isinstance(detail_level, int) or detail_level < 0:
             raise InputError(f"a detail level is an integer of 0 or more, got {detail_level!r}")
-        await self._actor.ask(lambda program, _: program.start_metrics(detail_level))
+        await self._ask(lambda _, program, __: program.start_metrics(detail_level))
 
     async def stop_metrics(self) -> dict[str, object]:
         """What the accelerator reports, by name. The CPU reports nothing."""
-        return await self._actor.ask(lambda program, _: program.stop_metrics())
+        return await self._ask(lambda _, program, __: program.stop_metrics())
+
+    async def _ask(self, question: Callable[[Actor, Program, Instance], T]) -> T:
+        await checkpoint()
+        with monitor:  # So that a reload cannot retire the version that is asked.
+            chore = self._actor.ask(question)
+        return await chore.result()
 
     async def reload(self, source: ModelSource) -> None:
         """Swap in a new version, loaded with the same options.

@@ -9,12 +9,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from ._interrupts import Interrupts
+
 
 class _Monitor:
-    __slots__ = ("_deferred", "_lock", "_posted")
+    __slots__ = ("_deferred", "_interrupts", "_lock", "_posted")
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._interrupts = Interrupts()
         self._posted: deque[Callable[[], object]] = deque()
         self._deferred: deque[Callable[[], object]] = deque()
 
@@ -25,8 +28,11 @@ class _Monitor:
         thread that is already inside.
         """
         self._posted.append(action)
+        are_held = self._interrupts.hold()
         if self._lock.acquire(False):
             self.__exit__(None, None, None)
+        elif are_held:
+            self._interrupts.let_through()
 
     def defer(self, wake: Callable[[], object]) -> None:
         """Wake another thread just after the lock is released, or it would only block on it."""
@@ -36,8 +42,10 @@ class _Monitor:
         self._lock = threading.Lock()
         self._posted.clear()
         self._deferred.clear()
+        self._interrupts.let_through()
 
     def __enter__(self) -> None:
+        self._interrupts.hold()
         self._lock.acquire()
         while self._posted:
             self._posted.popleft()()
@@ -55,8 +63,10 @@ class _Monitor:
             try:
                 wake = self._deferred.popleft()
             except IndexError:  # Another thread on its way out took it.
-                return
+                break
             wake()
+        if self._interrupts.held_by:
+            self._interrupts.let_through()
 
 
 monitor = _Monitor()

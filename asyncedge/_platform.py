@@ -30,6 +30,14 @@ def libc() -> ctypes.PyDLL:
     return ctypes.PyDLL("msvcrt" if sys.platform == "win32" else None)
 
 
+def process_wide_lock() -> threading.Lock:
+    """One that is free in a forked child, which lacks the thread that held it."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: lock.release() if lock.locked() else None)
+    return lock
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may really use, by its affinity and its cgroups' quotas."""
     if not _LINUX:
@@ -144,7 +152,7 @@ class _WhileAnyoneIsInside:
 
     def __init__(self, context: Callable[[], Iterator[None]]) -> None:
         self._context = contextlib.contextmanager(context)
-        self._lock = threading.Lock()
+        self._lock = process_wide_lock()
         self._inside = 0
         self._stack = contextlib.ExitStack()
 

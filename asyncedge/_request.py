@@ -12,6 +12,7 @@ from ._monitor import monitor
 from ._scheduling.terms import checked_priority, checked_timeout, current_terms
 from ._tensors.binding import Result
 from ._tensors.buffers import TensorBuffer
+from ._tensors.inputs import as_array
 from ._workers.actor import Actor, SignatureKey
 from ._workers.call import Call
 from ._workers.statistics import COMPLETED
@@ -40,6 +41,8 @@ def new_call(
     if out is not None:
         out = route.binder.out(out, reads)
     call = Call(actor, route, operands, reads, out, priority, group, label, now, deadline)
+    if route.binder.float_io:
+        call.unquantized = route.binder.to_be_quantized(inputs)
     if options:
         if not actor.traits.takes_run_options:
             raise InputError(f"the {actor.runtime} runtime takes no options for a run")
@@ -53,10 +56,12 @@ def submit(call: Call, wait: bool) -> Call:
         actor = call.actor
         with monitor:
             if not actor.closed or actor.identity.actor is actor:
+                if call.unquantized:
+                    del call.unquantized
                 actor.dispatcher.submit(call, wait)
                 return call
         signature, timeout = call.route.signature, call.deadline - monotonic()
-        inputs = call.route.binder.by_name(call.inputs)
+        inputs = call.route.binder.as_given(call.inputs, call.unquantized)
         key = signature.key if len(actor.routes) > 1 else None
         moved = new_call(
             actor.identity.actor, inputs, key, call.priority, timeout, call.out, call.options
@@ -69,6 +74,8 @@ async def make(call: Call, wait: bool) -> Result:
     """Submit a request on behalf of this task, and cancel it if the task is cancelled."""
     if call.workload.brief and not (call.reads or call.out or call.options):
         shortcut = call.actor.shortcut
+        if call.unquantized:  # Other tasks may change the caller's arrays during the checkpoint.
+            call.unquantized = {k: as_array(v, k).copy() for k, v in call.unquantized.items()}
         if call.pool is not None:
             shortcut.offer(call)
         try:

@@ -59,16 +59,15 @@ class Sequence:
             seat = actor.reserve_seat()
         leave_seat: Callable[[], object] = weakref.finalize(self, monitor.post, seat.let_go)
         try:
+            state = {}
             if self._feeds or self._initial:
-                self._state = _initial_state(
-                    actor.route(self._signature), self._feeds, self._initial
-                )
-                self._initial = {name: self._state[name] for name in self._initial}
-            leave_seat, self._leave_seat = self._leave_seat, leave_seat
-            self._actor, self._seat = actor, seat
+                state = _initial_state(actor.route(self._signature), self._feeds, self._initial)
+                self._initial = {name: state[name] for name in self._initial}
+            with monitor:
+                leave_seat, self._leave_seat = self._leave_seat, leave_seat
+                self._actor, self._seat, self._state, self._lost = actor, seat, state, False
         finally:
             leave_seat()
-        self._lost = False
 
     @enable_ki_protection
     async def run(
@@ -92,6 +91,7 @@ class Sequence:
         signature = self._signature if signature is None else signature
         waiter: TaskWaiter | None = None
         seat: Seat | None = None
+        runs_before, state = math.inf, None
         with monitor:
             turn = self._turn.claim(None, True, lambda: waiter.wake() if waiter else None)
             if turn.granted:
@@ -117,16 +117,24 @@ class Sequence:
             call = new_call(self._actor, inputs, signature, priority, timeout, out, options)
             call.seat = seat if self._actor.traits.hidden_state else None
             runs_before = seat.runs
-            try:
-                result = await make(call, wait)
-            except BaseException:
-                self._lost |= seat is self._seat and seat.runs != runs_before
-                raise
-            if seat is self._seat:
-                self._state = {name: result[source].copy() for source, name in self._feeds.items()}
+            result = await make(call, wait)
+            state = {name: result[source].copy() for source, name in self._feeds.items()}
             return result
         finally:
-            monitor.post(lambda: _end_step(turn, seat))
+            # Behind the step's cancellation, until which a worker may still start it.
+            monitor.post(lambda: self._end_step(turn, seat, runs_before, state))
+
+    def _end_step(
+        self, turn: Claim, seat: Seat | None, runs_before: float, state: dict[str, Array] | None
+    ) -> None:
+        """`state` is `None` unless it completed."""
+        if seat is self._seat and state is not None:
+            self._state = state
+        elif seat is self._seat:
+            self._lost |= seat.runs > runs_before
+        release([turn], None)
+        if seat:
+            seat.let_go()
 
     def _hold_seat(self) -> Seat | None:
         """So that a step keeps its state even if the sequence is reset or closed meanwhile."""
@@ -160,12 +168,6 @@ class Sequence:
     async def __aexit__(self, kind: object, *_: object) -> None:
         with anyio.CancelScope(shield=kind is not None):  # Let the block's own error out.
             await self.aclose()
-
-
-def _end_step(turn: Claim, seat: Seat | None) -> None:
-    release([turn], None)
-    if seat:
-        seat.let_go()
 
 
 def _initial_state(

@@ -131,8 +131,11 @@ async def storm(requests, seed):
     return endings
 
 
-def resources():
-    time.sleep(0.1)  # The kernel lists a thread for a moment after it is joined.
+def resources(threads_at_start):
+    # The kernel lists a thread for a moment after it is joined.
+    deadline = time.monotonic() + 10
+    while len(os.listdir("/proc/self/task")) > threads_at_start and time.monotonic() < deadline:
+        time.sleep(0.01)
     gc.collect()
     _platform.return_free_memory()
     children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
@@ -146,12 +149,13 @@ def resources():
 
 def main(requests=1_000_000, seed=0):
     sys.setswitchinterval(1e-5)  # So that threads interleave in ways that are otherwise rare.
+    threads = len(os.listdir("/proc/self/task"))
     for loop in ("trio", "asyncio"):  # So that imports and caches are not taken for leaks.
         anyio.run(storm, 2000, seed, backend=loop)
-    before = resources()
+    before = resources(threads)
     for loop in ("trio", "asyncio"):
         print(loop, dict(anyio.run(storm, requests // 2, seed, backend=loop)))
-    after = resources()
+    after = resources(threads)
     print(f"before {before}\nafter  {after}")
     assert after | {"MB": 0} == before | {"MB": 0}
     assert after["MB"] < before["MB"] + 20

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import inspect
 import os
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import anyio
@@ -41,6 +43,24 @@ async def eventually(condition):
     with anyio.fail_after(60):
         while not condition():  # noqa: ASYNC110 - no event spans threads and both loops
             await anyio.sleep(0.001)
+
+
+async def mid_run(model):
+    await eventually(lambda: model.statistics().running)
+
+    def cpu_seconds():
+        if model.pid is None:
+            return time.monotonic() if model._actor.traits.is_remote else time.process_time()
+        return sum(map(int, Path(f"/proc/{model.pid}/stat").read_text().split()[13:15])) / 100
+
+    start = cpu_seconds()
+    await eventually(lambda: cpu_seconds() > start + 0.05)
+
+
+def process_state(pid):
+    """Of its main thread, as one letter. `None` once it has gone."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
 def engine_threads():

@@ -28,7 +28,7 @@ def main(arguments):
     with socket.socket() as any_socket:
         set_flags, up = 0x8914, 1
         fcntl.ioctl(any_socket, set_flags, struct.pack("16sH14x", b"lo", up))
-    with tempfile.TemporaryDirectory(prefix="ray") as home:
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         settings = {
             "HOME": home,

@@ -25,8 +25,8 @@ async def test_shapes_change_on_demand(load, models):
 
 @only("litert")
 @pytest.mark.thread_only
-async def test_reallocates_only_when_a_shape_changes(load, models, monkeypatch):
-    model = await load(models.identity((None, 2)))
+async def test_reallocates_only_when_a_shape_changes(load, models, one_core, monkeypatch):
+    model = await load(models.identity((None, 2)), one_core)
     resizes, resize = [], ports.Ports.resize
     monkeypatch.setattr(ports.Ports, "resize", lambda *a: resizes.append(a[1]) or resize(*a))
     for rows in (2, 2, 2, 5, 5):

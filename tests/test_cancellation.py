@@ -6,9 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
-from pathlib import Path
 
 import anyio
 import numpy as np
@@ -16,22 +14,21 @@ import pytest
 import trio.testing
 
 from asyncedge import DeadlineExceeded, InferenceError, RequestCancelled
+from asyncedge._backends.protocol import Kind
 from asyncedge._monitor import monitor
 
 from .fakes import FakeProgram, tag
-from .helpers import FOR_EVER, ROOT, both_loops, eventually, only, stoppable_runtimes
-
-
-async def mid_run(model):
-    await eventually(lambda: model.statistics().running)
-
-    def cpu_seconds():
-        if model.pid is None:
-            return time.monotonic() if model._actor.traits.is_remote else time.process_time()
-        return sum(map(int, Path(f"/proc/{model.pid}/stat").read_text().split()[13:15])) / 100
-
-    start = cpu_seconds()
-    await eventually(lambda: cpu_seconds() > start + 0.05)
+from .helpers import (
+    FOR_EVER,
+    ROOT,
+    both_loops,
+    eventually,
+    mid_run,
+    only,
+    process_state,
+    python,
+    stoppable_runtimes,
+)
 
 
 async def assert_the_core_is_free(model):
@@ -125,9 +122,34 @@ def test_ctrl_c(runtime, host):
         stdout=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
-        assert child.stdout.readline() == b"running\n"
-        child.send_signal(signal.SIGINT)
-        assert child.stdout.read() == b"[]\n"
+        try:
+            assert child.stdout.readline() == b"running\n"
+            # Python misses a signal that comes just before it blocks.
+            trio.run(eventually, lambda: process_state(child.pid) == "S")
+            child.send_signal(signal.SIGINT)
+            assert child.stdout.read() == b"[]\n"
+        finally:
+            child.kill()
+
+
+def test_ctrl_c_on_a_plain_thread_waits_for_the_bookkeeping():
+    code = """
+    import signal, trio, asyncedge
+    from asyncedge._scheduling.line import Line
+    from tests.models import onnx
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, add = trio.run(asyncedge.Engine().load, onnx.identity(())), Line.add
+    Line.add = lambda *arguments: (add(*arguments), signal.raise_signal(signal.SIGINT))
+    try:
+        model.submit(1)
+    except KeyboardInterrupt:
+        Line.add = add
+        print(model.statistics().submitted, model.submit(2).wait().array)
+    print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    done = python(code)
+    assert (done.stdout, done.stderr) == ("1 2.0\nTrue\n", "")
 
 
 @both_loops
@@ -202,14 +224,19 @@ async def test_memory_lives_until_native_code_is_done_and_no_longer(load_fake, e
 
 
 @only("tflite")
+@pytest.mark.thread_only
 async def test_the_interpreters_caller_returns_while_it_runs_on(load, models, one_core):
     model = await load(models.count_to(), one_core)
-    request = model.submit(10_000_000)
-    await eventually(lambda: model.statistics().running)
+    instance = model._actor.replicas.idle[Kind()][0].instance
+    run, has_begun, may_end = instance.run, threading.Event(), threading.Event()
+    instance.run = lambda *arguments: (has_begun.set(), may_end.wait(60), run(*arguments))[-1]
+    request = model.submit(10)
+    await eventually(has_begun.is_set)
     request.cancel()
     with pytest.raises(RequestCancelled):
         await request.result()
     assert model.statistics().runs == 0
+    may_end.set()
     await assert_the_core_is_free(model)
 
 

@@ -328,8 +328,8 @@ async def test_what_the_interpreter_cannot_do_is_an_error(load, models):
 
 @only("litert")
 @pytest.mark.thread_only
-async def test_dispatch_annotations_reach_the_runtime(load, models):
-    model = await load(models.identity(()))
+async def test_dispatch_annotations_reach_the_runtime(load, models, one_core):
+    model = await load(models.identity(()), one_core)
 
     async def natively(key):
         await model.run(1)
@@ -349,6 +349,7 @@ async def test_only_the_fast_single_answer_takes_several_cores(load, models, pre
     model = await load(models.convolutions(random_kernels(64, 64, 64), 96), preference=preference)
     for _ in range(8):
         await model.run(random_rows(*model.inputs["x"].shape))
+    await eventually(lambda: not model._actor.replicas._being_made)
     widths = {kind.threads for kind, idle in model._actor.replicas.idle.items() if idle}
     assert widths == ({1, 2} if preference == Preference.FAST_SINGLE_ANSWER else {1})
 

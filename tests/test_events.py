@@ -1,4 +1,5 @@
 import collections
+import itertools
 import json
 import tempfile
 import threading
@@ -11,12 +12,13 @@ import trio
 import asyncedge
 from asyncedge import InputError, OpEvent, Priority, RequestEvent, scheduling
 from asyncedge._cli import main
-from asyncedge._workers import announcing
+from asyncedge._workers import announcing, op_profiles
+from asyncedge._workers.remote import proxy
 
 from . import stock
 from .fakes import tag
-from .helpers import assert_same, both_loops, eventually, only, stoppable_runtimes
-from .models import random_kernels, random_rows, random_weights, tflite
+from .helpers import FOR_EVER, assert_same, both_loops, eventually, only, stoppable_runtimes
+from .models import onnx, random_kernels, random_rows, random_weights, tflite
 
 
 def lives(events):
@@ -113,11 +115,10 @@ async def test_a_cancelled_receive_loses_nothing(engine, load, models):
     model = await load(models.identity(()))
     channel, received = engine.open_events(), []
     requests = [model.submit(1) for _ in range(100)]
-    for attempt in range(10**6):
-        with anyio.move_on_after(attempt % 3 * 1e-5):
+    patience = itertools.cycle([0, 1e-5, 2e-5, None])
+    while len(received) < 300:
+        with anyio.move_on_after(next(patience)):
             received.append(await channel.receive())
-        if len(received) == 300:
-            break
     assert lives(received) == {r.id: ["queued", "started", "finished"] for r in requests}
 
 
@@ -143,6 +144,36 @@ async def test_an_instance_that_is_not_kept_is_read_before_it_is_closed(engine, 
         for _ in range(3):
             await model.run({"a": [1], "b": [1]})
     assert len(ops_of(channel.drain())) == 3
+
+
+@only("onnxruntime")
+async def test_closing_waits_for_ops_in_an_instance_that_is_busy(
+    load, models, one_core, monkeypatch
+):
+    monkeypatch.setattr(op_profiles, "_WINDOW_SECONDS", 600)
+    model = await load(models.count_to(), one_core)
+    channel, first = one_core.open_events(ops=True), model.submit(2)
+    await first.result()
+    endless = model.submit(FOR_EVER)
+    await eventually(lambda: model.statistics().running)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(channel.aclose)
+        await anyio.wait_all_tasks_blocked()
+        endless.cancel()
+    assert (first.id,) in {op.request_ids for op in ops_of(channel.drain())}
+
+
+async def test_a_run_that_never_reached_its_process_shifts_no_ops(engine, monkeypatch):
+    model = await engine.load(onnx.subtract((1,)), worker="process")
+    inputs = {"a": [1], "b": [1]}
+    async with engine.open_events(ops=True) as channel:
+        with monkeypatch.context() as patch:
+            patch.setattr(proxy.RemoteInstance, "run", lambda *_: 1 / 0)
+            with pytest.raises(asyncedge.InferenceError):
+                await model.run(inputs)
+        request = model.submit(inputs)
+        await request.result()
+    assert [op.request_ids for op in ops_of(channel.drain())] == [(request.id,)]
 
 
 @stoppable_runtimes

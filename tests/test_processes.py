@@ -1,5 +1,6 @@
 """Crashes and hangs, and that nothing is left behind."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -12,10 +13,11 @@ import numpy as np
 import pytest
 
 from asyncedge import HealthEvent, InferenceError, LoadError, StateLost, TensorBuffer, WorkerCrashed
+from asyncedge._monitor import monitor
 from asyncedge._workers import dispatcher, supervisor
 
 from .fakes import FakeProgram, tag
-from .helpers import FOR_EVER, ROOT, both_loops, eventually, python
+from .helpers import FOR_EVER, ROOT, both_loops, eventually, mid_run, process_state, python
 from .models import onnx, tflite
 
 FATAL = {"a": [-(2**31)], "b": [-1]}
@@ -30,10 +32,16 @@ def remainder():
 
 
 def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+    return process_state(pid) not in (None, "Z")
+
+
+def run_out_of_time(model):
+    """As if its runs had lasted for as long as `watchdog` allows."""
+    watchdog = model._actor.dispatcher._watchdog
+    with monitor:
+        for job in list(watchdog.jobs):
+            job.hung_at = 0
+            watchdog.watch(job)
 
 
 def healths(events):
@@ -92,10 +100,10 @@ async def test_a_hung_process_is_killed_and_replaced(one_core, monkeypatch, hang
     watchdog = 2 if hang == "loops" else 300
     model = await one_core.load(tflite.count_to(), worker="process", watchdog=watchdog)
     pid, request = model.pid, model.submit(FOR_EVER)
-    await eventually(lambda: model.statistics().running)
     if hang == "frozen":
+        await mid_run(model)
         os.kill(pid, signal.SIGSTOP)
-        await eventually(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
+        await eventually(lambda: process_state(pid) == "T")
         request.cancel()
     else:
         with pytest.raises(WorkerCrashed, match="hung"):
@@ -105,11 +113,13 @@ async def test_a_hung_process_is_killed_and_replaced(one_core, monkeypatch, hang
 
 
 async def test_a_hung_thread_gives_up_its_slot(load_fake, one_core):
-    model, fake = await load_fake(one_core, FakeProgram(stoppable=False), watchdog=0.5)
+    model, fake = await load_fake(one_core, FakeProgram(stoppable=False))
     other, _ = await load_fake(one_core)
     events = one_core.open_events()
+    request = await fake.hold(model, 1)
+    run_out_of_time(model)
     with pytest.raises(WorkerCrashed, match="hung"):
-        await (await fake.hold(model, 1)).result()
+        await request.result()
     assert (await other.run(tag(2))).array == 2
     assert (fake.active, model.statistics().health) == (1, "unhealthy")
     fake.release()
@@ -145,9 +155,11 @@ async def test_a_large_frame_is_copied_once_each_way(engine):
 
 
 async def test_nothing_outlives_the_engine(make_engine):
+    gc.collect()  # Of what earlier tests left.
     descriptors = len(os.listdir("/proc/self/fd"))
     engine = make_engine()
     model = await engine.load(tflite.count_to(), worker="process", runtime="tflite")
+    await model.run(1)  # By now it has closed what it needed only to start.
     pid = model.pid
     sockets = {os.readlink(path)[8:-1] for path in Path(f"/proc/{pid}/fd").iterdir()}
     for protocol in Path("/proc/net").glob("[tu][cd]p*"):
@@ -207,6 +219,21 @@ def test_after_a_fork_the_child_is_told_and_the_parent_carries_on(runtime, worke
     assert python(code, runtime, worker).stdout == "True 2.0\n0 3.0\n"
 
 
+def test_a_fork_in_the_middle_of_a_load_leaves_the_child_able_to_load():
+    code = """
+    import os, trio, asyncedge
+    from asyncedge._backends.onnx import providers
+    from tests.models import onnx
+
+    providers._arena_lock.acquire()
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+    else:
+        print(trio.run(trio.run(asyncedge.Engine().load, onnx.identity(())).run, 2).array)
+    """
+    assert python(code).stdout == "2.0\n"
+
+
 def test_ray_is_never_started_unasked():
     code = """
     import sys, types, trio, asyncedge
@@ -217,10 +244,11 @@ def test_ray_is_never_started_unasked():
 
 
 async def test_a_hung_writer_fails_its_readers_and_cannot_spoil_later_writes(load_fake, one_core):
-    model, fake = await load_fake(one_core, FakeProgram(stoppable=False), watchdog=0.5)
+    model, fake = await load_fake(one_core, FakeProgram(stoppable=False))
     other, _ = await load_fake(one_core)
     buffer = TensorBuffer.allocate((1, 1), "float32")
     await fake.hold(model, 1, out={"y": buffer})
+    run_out_of_time(model)
     with pytest.raises(InferenceError, match="hung"):
         await other.run(buffer)
     await other.run(tag(2), out={"y": buffer})
@@ -230,9 +258,10 @@ async def test_a_hung_writer_fails_its_readers_and_cannot_spoil_later_writes(loa
 
 
 async def test_a_model_whose_runs_were_only_slow_recovers(load_fake, make_engine):
-    model, fake = await load_fake(make_engine(cores=8), FakeProgram(stoppable=False), watchdog=1)
-    fake.held.add(1)
-    for request in [model.submit(tag(1)) for _ in range(supervisor.MAX_CRASHES)]:
+    model, fake = await load_fake(make_engine(cores=8), FakeProgram(stoppable=False))
+    requests = [await fake.hold(model, 10 + n) for n in range(supervisor.MAX_CRASHES)]
+    run_out_of_time(model)
+    for request in requests:
         with pytest.raises(WorkerCrashed):
             await request.result()
     await eventually(lambda: model.statistics().health == "failed")

@@ -23,7 +23,9 @@ from .models import random_kernels, random_rows
 
 
 def is_lowered(thread):
-    return os.getpriority(os.PRIO_PROCESS, thread) == 19
+    with contextlib.suppress(ProcessLookupError):
+        return os.getpriority(os.PRIO_PROCESS, thread) == 19
+    return False
 
 
 async def finish(fake, requests):

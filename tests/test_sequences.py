@@ -1,4 +1,5 @@
 import gc
+import threading
 import wave
 
 import anyio
@@ -7,6 +8,7 @@ import pytest
 
 from asyncedge import Batching, ClosedError, DeadlineExceeded, InferenceError, InputError, StateLost
 from asyncedge._monitor import monitor
+from asyncedge._workers import dispatcher, job
 
 from . import stock
 from .fakes import FakeProgram, tag
@@ -150,6 +152,23 @@ async def test_hidden_state_is_lost_only_by_a_step_that_started(load_fake, one_c
         await sequence.run(tag(1))
     sequence.reset()
     await sequence.run(tag(1))
+
+
+async def test_a_step_cancelled_as_it_starts_inherits_no_state(engine, monkeypatch):
+    model = await engine.load(tflite.running_total())
+    async with model.open_sequence() as earlier:
+        await earlier.run([100])
+    sequence, is_starting, may_start = model.open_sequence(), threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        dispatcher, "Job", lambda *a: (is_starting.set(), may_start.wait(60), job.Job(*a))[-1]
+    )
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(sequence.run, [1])
+        await eventually(is_starting.is_set)
+        tasks.cancel_scope.cancel()
+    may_start.set()
+    with pytest.raises(StateLost):
+        await sequence.run([1])
 
 
 async def test_forgotten_sequences_give_up_their_instances(load_fake, one_core):

@@ -12,7 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncedge
-from asyncedge import HealthEvent, InferenceError, InputError, LoadError, Overloaded, _platform
+from asyncedge import (
+    HealthEvent,
+    InferenceError,
+    InputError,
+    LoadError,
+    Overloaded,
+    _model,
+    _platform,
+    _request,
+)
 from asyncedge._backends.onnx import graph as onnx_graph
 from asyncedge._backends.source import Source
 from asyncedge._backends.tflite import analysis, patch, side_files
@@ -50,6 +59,32 @@ async def test_a_reload_under_load_loses_and_mixes_nothing(load, models):
         tasks.cancel_scope.cancel()
     assert versions >= {1, 2, 3}
     assert model.statistics().failed == 0
+
+
+def reloaded_at_the_checkpoint(monkeypatch, module, model, content, meanwhile=lambda: None):
+    async def reload():
+        monkeypatch.undo()
+        meanwhile()
+        await model.reload(content)
+
+    monkeypatch.setattr(module, "checkpoint", reload)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+async def test_a_request_that_moves_to_a_new_version_is_quantized_anew(engine, monkeypatch, dtype):
+    model = await engine.load(tflite.identity((2,), "int8", (0.5, 0)), float_io=True)
+    x = np.float32([4.125, 1])
+    model._actor.route(None).workload([x]).brief = True
+    content = tflite.identity((2,), dtype, (0.125, 0) if dtype == "int8" else None)
+    reloaded_at_the_checkpoint(monkeypatch, _request, model, content, lambda: x.fill(0))
+    result = await model.run(x)
+    assert (result.version, result.array.tolist()) == (2, [4.125, 1])
+
+
+async def test_a_question_during_a_reload_goes_to_the_new_version(engine, monkeypatch):
+    model = await engine.load(tflite.identity((2,)))
+    reloaded_at_the_checkpoint(monkeypatch, _model, model, tflite.identity((3,)))
+    assert await model.output_shapes() == {"y": (3,)}
 
 
 async def test_the_old_version_serves_what_it_has_and_then_goes(load_fake, engine):
@@ -169,9 +204,9 @@ def test_memory_stops_growing_over_inputs_of_random_lengths(runtime, models, tmp
 async def main():
     async with asyncedge.open_engine(cores=1) as engine:
         model = await engine.load(sys.argv[1], runtime=sys.argv[2])
-        for _ in range(2):
+        for seed in range(2):
             before = megabytes()
-            for length in numpy.random.default_rng(int(before)).integers(1, 2000, 1000):
+            for length in numpy.random.default_rng(seed).integers(1, 2000, 1000):
                 await model.run(numpy.ones((length, 64), "float32"))
         print(megabytes() - before)
 trio.run(main)

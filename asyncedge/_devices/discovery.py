@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import threading
 
 import attrs
 
@@ -12,7 +11,7 @@ from .._backends.protocol import RuntimeMissing
 from .._device import CPU, Device
 from . import nnapi, probe, vulkan
 
-_lock = threading.Lock()
+_lock = _platform.process_wide_lock()
 
 
 def _offered(runtime: str) -> list[Device]:

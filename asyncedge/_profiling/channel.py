@@ -1,5 +1,6 @@
 """One subscriber's bounded channel of events."""
 
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -32,6 +33,16 @@ class Subscription:
     runs_seen: int = 0
     has_ended: bool = False
     waiters: list[TaskWaiter] = attrs.Factory(list)
+    runs_unread: int = 0
+    """Runs that have ended, and whose ops it is yet to be given."""
+    is_up_to_date: threading.Event = attrs.Factory(threading.Event)
+
+    def count_unread(self, change: int) -> None:
+        self.runs_unread += change
+        if self.runs_unread:
+            self.is_up_to_date.clear()
+        else:
+            self.is_up_to_date.set()
 
     def publish(self, event: Event) -> None:
         if len(self.events) == self.events.maxlen:

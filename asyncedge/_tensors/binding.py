@@ -113,9 +113,16 @@ class Binder:
         """Once its model is closed. A late request only needs their places kept."""
         self._bound = [(position, np.empty(0)) for position, _ in self._bound]
 
-    def by_name(self, inputs: list[Operand]) -> dict[str, Operand]:
-        named = zip(self.signature.inputs, inputs, strict=True)
-        return {name: operand for name, operand in named if name in self.visible.inputs}
+    def to_be_quantized(self, given: Any) -> dict[str, object]:
+        """Those of the values, which `inputs` has accepted, that it may have quantized."""
+        named = given if isinstance(given, Mapping) else {self._inputs[0].name: given}
+        return {spec.name: named[spec.name] for spec in self._inputs if spec.quantization}
+
+    def as_given(self, inputs: list[Operand], unquantized: Mapping[str, object]) -> object:
+        """The reverse of `inputs`."""
+        named = dict(zip(self.signature.inputs, inputs, strict=True)) | dict(unquantized)
+        given = {name: named[name] for name in self.visible.inputs}
+        return next(iter(given.values())) if len(given) == 1 else given
 
     def _operand(self, value: Any, spec: TensorSpec, buffers: list[TensorBuffer]) -> Operand:
         if type(value) is np.ndarray:

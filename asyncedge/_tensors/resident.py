@@ -29,9 +29,11 @@ class Home:
         self._lock.release()
 
 
-@functools.cache
+_homes: dict[object, Home] = {}
+
+
 def home_of(hardware: object) -> Home:
-    return Home()
+    return _homes.setdefault(hardware, Home())  # `functools.cache` could give two threads two.
 
 
 class Resident:

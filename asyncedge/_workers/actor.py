@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from .._backends.protocol import Instance, Program
 from .._device import Preference
 from .._errors import CancelledByClose, ClosedError, InputError, LoadError
-from .._loop import ThreadWaiter, checkpoint
+from .._loop import ThreadWaiter
 from .._monitor import monitor
 from .._profiling.channel import Subscription
 from .budget import Budget
@@ -110,15 +110,15 @@ class Actor:
         self.replicas.seats.add(seat := Seat(on_leave))
         return seat
 
-    async def ask(self, question: Callable[[Program, Instance], T]) -> T:
-        """Put a question to an instance, on another thread."""
+    def ask(self, question: Callable[["Actor", Program, Instance], T]) -> Chore[T]:
+        """Inside the monitor: put a question to an instance, on another thread."""
 
         def answer() -> T:
             try:
                 program, replica = self._borrow_once_loaded()
                 try:
                     replica = replica or Replica(program.instantiate(1), NARROW)
-                    return question(program, replica.instance)
+                    return question(self, program, replica.instance)
                 finally:
                     with monitor:
                         self.replicas.give_back(replica)
@@ -126,13 +126,11 @@ class Actor:
                 with monitor:
                     self.count_job(-1)
 
-        await checkpoint()
-        with monitor:
-            if self.closed:
-                raise ClosedError(self.why_closed)
-            chore = self.chores.start("ask", answer)
-            self.count_job(+1)
-        return await chore.result()
+        if self.closed:
+            raise ClosedError(self.why_closed)
+        chore = self.chores.start("ask", answer)
+        self.count_job(+1)
+        return chore
 
     def _borrow_once_loaded(self) -> tuple[Program, Replica | None]:
         waiter = ThreadWaiter()

@@ -36,6 +36,8 @@ class Call(Ticket):
     seat: Seat | None = None
     options: Mapping[str, object] | None = None
     cancel_when: Callable[[], object] | None = None
+    unquantized: Mapping[str, object] = {}
+    """Kept until it is submitted, as the model's next version may have other scales."""
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import weakref
 from typing import Protocol
 
 from .._monitor import monitor
+from .yielding import cores
 
 
 class Forkable(Protocol):
@@ -21,6 +22,7 @@ def _in_the_child() -> None:
         engine.disown()
         # Freeing a runtime's handles would wait for ever for threads that are not there.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    cores.start_afresh()
     monitor.start_afresh()
 
 

@@ -115,7 +115,7 @@ class Job:
         if self.replica and self.stopped:
             self.replica.instance.rearm()
         if self.replica and self.replica.kind.profiled:
-            self.actor.op_profiles.give_back(self.replica)
+            self.actor.op_profiles.give_back(self.replica, has_failed=bool(self.error))
         else:
             self.actor.replicas.give_back(self.replica, self.seat)
         self.actor.count_job(-1)
@@ -153,14 +153,9 @@ class Job:
         finally:
             self.seconds = monotonic() - start
             if self.replica.kind.profiled and self.program.is_alive():
-                self._note_profile(self.replica)
-
-    def _note_profile(self, replica: Replica) -> None:
-        identifiers = tuple(call.id for call in self.calls)
-        run = ProfiledRun(self.op_listeners, identifiers, self.facts[2], monotonic())
-        replica.profiled_runs.append(run)
-        if not self.actor.traits.profiles_in_windows:
-            self.actor.op_profiles.publish(replica)
+                identifiers = tuple(call.id for call in self.calls)
+                profiled = ProfiledRun(self.op_listeners, identifiers, self.facts[2], monotonic())
+                self.actor.op_profiles.note(self.replica, profiled)
 
     def _starve(self) -> None:
         now, scheduler = monotonic(), self.actor.dispatcher.scheduler

@@ -1,6 +1,7 @@
 """Getting op timings out of an actor's profiled replicas, and freeing them when nobody listens."""
 
 import functools
+import itertools
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,29 +27,47 @@ class ProfiledRun(NamedTuple):
 
 
 class OpProfiles:
-    """Call its methods inside the monitor, but for `publish`."""
+    """Call its methods inside the monitor, but for `note` and `publish`."""
 
     def __init__(self, actor: "Actor") -> None:
         self.listeners: list[Subscription] = []
         self._actor = actor
         self._has_alarm = False
 
+    def note(self, replica: Replica, run: ProfiledRun) -> None:
+        replica.profiled_runs.append(run)
+        with monitor:
+            for listener in run.listeners:
+                listener.count_unread(+1)
+        if not self._actor.traits.profiles_in_windows:
+            self.publish(replica)
+
     def publish(self, replica: Replica) -> None:
         runs, replica.profiled_runs = replica.profiled_runs, []
         name = self._actor.name
-        for run, timings in zip(runs, replica.instance.take_ops(), strict=False):
-            events = [OpEvent(*timing, name, run.request_ids, run.worker) for timing in timings]
-            with monitor:
-                for listener in run.listeners:
-                    for event in events:
+        try:
+            for run, timings in zip(runs, replica.instance.take_ops(), strict=False):
+                events = [OpEvent(*timing, name, run.request_ids, run.worker) for timing in timings]
+                with monitor:
+                    for listener, event in itertools.product(run.listeners, events):
                         listener.publish(event)
+        finally:
+            with monitor:
+                for run in runs:
+                    for listener in run.listeners:
+                        listener.count_unread(-1)
 
-    def give_back(self, replica: Replica) -> None:
+    def give_back(self, replica: Replica, has_failed: bool) -> None:
         """In place of `Replicas.give_back`, for a profiled one."""
         actor, runs = self._actor, replica.profiled_runs
-        ops = len(runs) * sum(count for _, count in actor.placement.breakdown)
-        is_due = ops > _WINDOW_OPS or (runs and monotonic() > runs[0].ended_at + _WINDOW_SECONDS)
-        if is_due or not self.listeners or (runs and not actor.replicas.has_room_for(replica)):
+        is_due = runs and (
+            len(runs) * sum(count for _, count in actor.placement.breakdown) > _WINDOW_OPS
+            or monotonic() > runs[0].ended_at + _WINDOW_SECONDS
+            or not actor.replicas.has_room_for(replica)
+            # A run that never reached the far end would put all later ones out of step.
+            or (has_failed and actor.traits.is_remote)
+        )
+        if is_due or not self.listeners:
             actor.chores.start("profile", lambda: self._harvest(replica))
             return
         actor.replicas.give_back(replica)

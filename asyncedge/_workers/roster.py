@@ -84,6 +84,7 @@ class Roster:
             loaded.close()
 
         def give_up() -> None:
+            self._loads.discard(give_up)
             interrupter.set()
             if unclaimed:
                 self._chores.start("close", unclaimed.pop().close)
@@ -103,9 +104,7 @@ class Roster:
                 self._refuse_if_closed(identity)
                 self._enrol(identity, unclaimed.pop())
         finally:
-            with monitor:
-                self._loads.discard(give_up)
-                give_up()
+            monitor.post(give_up)
 
     def _refuse_if_closed(self, identity: Identity) -> None:
         if identity.version and identity.actor.closed:
@@ -154,9 +153,15 @@ class Roster:
         with monitor:
             self._set_subscriptions([s for s in self._subscriptions if s is not subscription])
             _end(subscription)
-            harvests = [t for t in self._chores.threads if t.name.endswith("profile")]
-        if harvests:
-            await _to_the_end(lambda: _join(harvests))
+        if subscription.ops_every:
+            await _to_the_end(lambda: self._wait_for_ops(subscription))
+
+    def _wait_for_ops(self, subscription: Subscription) -> None:
+        """An instance that holds some may be in another run, and is read only after that."""
+        deadline = monotonic() + GRACE_SECONDS
+        if subscription.runs_unread:
+            subscription.is_up_to_date.wait(GRACE_SECONDS)
+        _join([t for t in self._chores.threads if t.name.endswith("profile")], deadline)
 
     def _set_subscriptions(self, subscriptions: list[Subscription]) -> None:
         self._subscriptions = subscriptions
@@ -202,7 +207,7 @@ class Roster:
     def _stop(self) -> list[threading.Thread]:
         with monitor:
             self._closed = True
-            for give_up in self._loads:
+            for give_up in list(self._loads):
                 give_up()
             for actor in reversed(list(self._actors)):
                 self._retire(actor)

@@ -156,15 +156,18 @@ class Supervisor:
         actor.dispatcher.recall(actor)
         self.announce(detail)
 
-    def _change(self, name: str, action: Callable[[], None]) -> None:
+    def _change(self, name: str, action: Callable[[], tuple[Program, Instance] | None]) -> None:
         """One unloading or loading at a time, on a thread of its own."""
 
         def change() -> None:
+            opened = None
             try:
-                action()
+                opened = action()
             finally:
-                with monitor:
+                with monitor:  # In one visit, as the new program may crash as soon as it serves.
                     self._is_changing = False
+                    if opened:
+                        self._resume(*opened)
                     if (
                         self._parked
                         or self._away == "restarting"
@@ -198,11 +201,11 @@ class Supervisor:
         self.want()
         self._wake_askers()
 
-    def _reopen(self) -> None:
+    def _reopen(self) -> tuple[Program, Instance] | None:
         try:
             self._budget.make_room(self._charge, self._charge.size, self.interrupter)
             if self.interrupter.is_set:
-                return
+                return None
             program, first, _ = self._opener.open(self.interrupter)
         except Exception as cause:
             error = LoadError(f"cannot load model {self._actor.name!r} again: {cause}")
@@ -213,9 +216,8 @@ class Supervisor:
                     self.announce(str(error))
                 else:
                     self._fail_parked(error)
-            return
-        with monitor:
-            self._resume(program, first)
+            return None
+        return program, first
 
     def _resume(self, program: Program, first: Instance) -> None:
         actor = self._actor

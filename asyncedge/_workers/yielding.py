@@ -26,6 +26,9 @@ class _Cores:
     """
 
     def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.busy: set[int] = set()
         """The native ids of the yielding threads that are in a run."""
         self._lock = threading.Lock()

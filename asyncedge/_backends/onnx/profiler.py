@@ -55,7 +55,7 @@ class ProfiledInstance(OnnxInstance):
         # Its clock is the wall clock, or on some platforms the monotonic one.
         origin = ended.get_profiling_start_time_ns() / 1e9
         if abs(origin - time.time()) < abs(origin - time.monotonic()):
-            origin += time.monotonic() - time.time()
+            origin += _monotonic_less_wall_clock()
         with self._program.turn():
             path = Path(ended.end_profiling())
             del ended
@@ -78,3 +78,8 @@ class ProfiledInstance(OnnxInstance):
             self._session.end_profiling()
         super().close()
         self._folder.cleanup()
+
+
+def _monotonic_less_wall_clock() -> float:
+    """A pause between the two readings can only lower their difference, so the highest is best."""
+    return max(time.monotonic() - time.time() for _ in range(5))

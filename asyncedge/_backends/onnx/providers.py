@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,7 +62,7 @@ def offered_devices() -> list[Device]:
     return list(found.values())
 
 
-_arena_lock = threading.Lock()
+_arena_lock = _platform.process_wide_lock()
 
 
 @contextlib.contextmanager

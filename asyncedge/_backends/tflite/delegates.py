@@ -1,16 +1,16 @@
 """External delegates for the classic Interpreter."""
 
-import threading
 import weakref
 from typing import Any
 
+from ... import _platform
 from ..._device import Device
 from ..._errors import DeviceError
 from ..placement import Placement
 from .graph import Graph
 
 _handles: weakref.WeakValueDictionary[Device, Any] = weakref.WeakValueDictionary()
-_handles_lock = threading.Lock()
+_handles_lock = _platform.process_wide_lock()
 
 
 def handle(module: Any, device: Device) -> Any:

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import math
+import random
 import threading
 
 import anyio
@@ -191,6 +192,25 @@ async def test_items_that_go_stale_while_they_wait_are_not_delivered(autojump_cl
 async def test_overload_is_not_spent_on_items_that_cannot_finish(autojump_clock):
     stream = Stream(count(400, 0.5)).buffer(400).drop_stale(2.9).map(taking(1))
     assert len(await collect(stream)) > 150  # Of the 200 that there is time for.
+
+
+@pytest.mark.parametrize(("load", "concurrency", "least"), [(1.05, 2, 0.88), (1.3, 4, 0.25)])
+async def test_overload_does_not_make_every_item_late(autojump_clock, load, concurrency, least):
+    cores, chance = trio.Semaphore(2), random.Random(1)
+
+    async def camera(phase):
+        for number in range(100):
+            await trio.sleep_until(number + phase)
+            yield chance.gauss(load / 2, load / 20)
+
+    async def three_requests(seconds):
+        for share in (0.6, 0.2, 0.2):
+            async with cores:
+                await trio.sleep(share * seconds)
+
+    frames = Stream.merge(*(Stream(camera(phase)).latest() for phase in (0.02, 0.04, 0.27, 0.64)))
+    stream = frames.drop_stale(1).map(three_requests, concurrency=concurrency, ordered=False)
+    assert len(await collect(stream)) >= least * 400
 
 
 async def test_a_stage_that_has_become_quick_gets_items_again(autojump_clock):

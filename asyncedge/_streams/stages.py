@@ -177,7 +177,7 @@ class _Workers:
         item, time = job.item, self._pipeline.loop.time
         start = time()
         left = item.deadline - start
-        if not self._pace.refuses(left):
+        if not self._pace.refuses(left, others_are_inside=self._hired - self._idle > 1):
             with (
                 anyio.CancelScope(deadline=item.deadline),
                 scheduling(item.priority, left, item.group),
@@ -185,4 +185,5 @@ class _Workers:
             ):
                 await self._step.process(job)
                 return self._pace.observe(min(job.ready_at, time()) - start)
+            self._pace.note_miss()
         job.drop()

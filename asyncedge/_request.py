@@ -1,5 +1,6 @@
 """Making a request, and waiting for it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from time import monotonic
@@ -72,16 +73,13 @@ def submit(call: Call, wait: bool) -> Call:
 
 async def make(call: Call, wait: bool) -> Result:
     """Submit a request on behalf of this task, and cancel it if the task is cancelled."""
-    if call.workload.brief and not (call.reads or call.out or call.options):
-        shortcut = call.actor.shortcut
-        if call.unquantized:  # Other tasks may change the caller's arrays during the checkpoint.
-            call.unquantized = {k: as_array(v, k).copy() for k, v in call.unquantized.items()}
-        if call.pool is not None:
-            shortcut.offer(call)
+    if call.workload.quick and (shortcut := call.actor.shortcut).offer(call):
         try:
+            if call.unquantized:  # Other tasks may change the caller's arrays meanwhile.
+                call.unquantized = {k: as_array(v, k).copy() for k, v in call.unquantized.items()}
             await checkpoint()
         except BaseException:
-            shortcut.withdraw(call)
+            monitor.post(functools.partial(shortcut.withdraw, call))
             raise
         if call.outcome is None:
             with monitor:

@@ -1,5 +1,6 @@
 """Crashes and hangs, and that nothing is left behind."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -140,6 +141,13 @@ async def test_only_hidden_state_is_lost_in_a_crash(engine):
             await first.run([1])
     first.reset()
     assert [(await first.run([1])).array for _ in range(2)] == [1, 2]
+
+
+async def test_a_worker_makes_an_instance_with_more_threads_before_its_first_request(engine):
+    model = await engine.load(onnx.identity(()), worker="process")
+    before = len(os.listdir(f"/proc/{model.pid}/task"))
+    with contextlib.closing(model._actor.replicas.program.instantiate(threads=8)):
+        assert len(os.listdir(f"/proc/{model.pid}/task")) >= before + 7
 
 
 async def test_a_large_frame_is_copied_once_each_way(engine):

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import math
 import os
 import subprocess
@@ -15,9 +16,10 @@ import pytest
 from asyncedge import DeadlineExceeded, Overloaded, Priority, _platform, scheduling
 from asyncedge._backends.protocol import Kind
 from asyncedge._backends.tflite import ports
+from asyncedge._scheduling import estimates
 from asyncedge._workers import yielding
 
-from .fakes import FakeInstance, tag
+from .fakes import FakeInstance, FakeProgram, tag
 from .helpers import FOR_EVER, assert_same, both_loops, eventually, only, python, stoppable_runtimes
 from .models import random_kernels, random_rows
 
@@ -243,6 +245,60 @@ async def test_a_starving_run_is_made_again_at_normal_priority(load_fake, engine
     await finish(fake, [request])
     await model.run(tag(2))
     assert lowered == [True, False, False]
+
+
+@pytest.fixture
+def load_cheap(load_fake, monkeypatch):
+    """A model that is known to be "BRIEF" or "QUICK", and whether each run was on the loop."""
+    run, loop = FakeInstance.run, threading.current_thread()
+
+    async def load(engine, kind):
+        monkeypatch.setattr(estimates, "BRIEF", 0)
+        monkeypatch.setattr(estimates, kind, 600)
+        model, fake = await load_fake(engine, FakeProgram(predictable=True))
+        await model.run(tag(0))
+        on_the_loop = []
+
+        def spy(instance, *arguments):
+            if instance.program is fake:
+                on_the_loop.append(threading.current_thread() is loop)
+            return run(instance, *arguments)
+
+        monkeypatch.setattr(FakeInstance, "run", spy)
+        return model, fake, on_the_loop
+
+    return load
+
+
+@pytest.mark.parametrize("kind", ["BRIEF", "QUICK"])
+async def test_a_cheap_run_waits_only_for_more_urgent_work(load_fake, load_cheap, one_core, kind):
+    model, _, on_the_loop = await load_cheap(one_core, kind)
+    slow, fake = await load_fake(one_core)
+    await fake.hold(slow, 1)
+    slow.submit(tag(2))
+    assert (await model.run(tag(3))).array == 3
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(functools.partial(model.run, tag(4), priority=Priority.BACKGROUND))
+        await eventually(lambda: model.statistics().queued)
+        fake.release()
+    assert on_the_loop == [True, False]
+
+
+@both_loops
+async def test_only_a_lone_caller_makes_a_quick_run_itself(load_cheap, one_core, monkeypatch):
+    model, fake, on_the_loop = await load_cheap(one_core, "QUICK")
+    with anyio.move_on_after(0):
+        await model.run(tag(1))
+    await model.run(tag(2))
+    await fake.hold(model, 3)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(model.run, tag(4))
+        await eventually(lambda: model.statistics().queued)
+        fake.release()
+    monkeypatch.setattr(estimates, "QUICK", 0)  # Its runs on the loop show that it has slowed.
+    await model.run(tag(5)), await model.run(tag(6))
+    assert fake.started == [0, 2, 3, 4, 5, 6]
+    assert on_the_loop == [True, False, False, True, False]
 
 
 @stoppable_runtimes

@@ -74,7 +74,7 @@ def reloaded_at_the_checkpoint(monkeypatch, module, model, content, meanwhile=la
 async def test_a_request_that_moves_to_a_new_version_is_quantized_anew(engine, monkeypatch, dtype):
     model = await engine.load(tflite.identity((2,), "int8", (0.5, 0)), float_io=True)
     x = np.float32([4.125, 1])
-    model._actor.route(None).workload([x]).brief = True
+    model._actor.route(None).workload([x]).quick = True
     content = tflite.identity((2,), dtype, (0.125, 0) if dtype == "int8" else None)
     reloaded_at_the_checkpoint(monkeypatch, _request, model, content, lambda: x.fill(0))
     result = await model.run(x)

@@ -4,6 +4,8 @@ import math
 
 # Under this, a run is cheaper than handing it to another thread.
 BRIEF = 30e-6
+# Under this, it is when nothing would overlap with the hand-off.
+QUICK = 120e-6
 # Estimates that nothing has confirmed for this long are tested again.
 STALE = 10.0
 # Runs vary, and one that misses its deadline by a hair is wasted whole.
@@ -105,7 +107,18 @@ class Costs:
 class Workload:
     """One signature with one set of input shapes."""
 
-    __slots__ = ("brief", "costs", "extent", "length", "narrow", "pool", "rows", "size", "wide")
+    __slots__ = (
+        "brief",
+        "costs",
+        "extent",
+        "length",
+        "narrow",
+        "pool",
+        "quick",
+        "rows",
+        "size",
+        "wide",
+    )
 
     def __init__(
         self, costs: Costs, size: int, pool: object = None, rows: int = 1, length: int = 1
@@ -120,7 +133,7 @@ class Workload:
         self.extent = (rows, length)
         self.narrow = Estimate()
         self.wide: dict[int, Estimate] = {}
-        self.brief = False
+        self.brief = self.quick = False
 
     def expected(self) -> float:
         return self.narrow.value if self.narrow.samples else self.costs.predict(self.size)
@@ -153,10 +166,11 @@ class Workload:
             self.wide.setdefault(width, Estimate()).observe(seconds, now)
             return
         self.narrow.observe(seconds, now)
-        self.costs.observe(self.size, seconds, now)
-        # One quick run is proof, since slower ones include waiting for the GIL.
-        self.brief |= self.costs.may_be_brief and seconds < BRIEF
+        self.observe_batch(self.size, seconds, now)
 
     def observe_batch(self, size: int, seconds: float, now: float) -> None:
         self.costs.observe(size, seconds, now)
-        self.brief |= self.costs.may_be_brief and seconds < BRIEF
+        if self.costs.may_be_brief:
+            # One brief run is proof, since slower ones include waiting for the GIL.
+            self.brief |= seconds < BRIEF
+            self.quick = self.brief or self.narrow.value < QUICK

@@ -119,6 +119,13 @@ class Scheduler:
         priority = self._line.priorities[0]
         return self._has_slot_for(priority) or self._victim(priority) is not None
 
+    def lets_pass(self, priority: int) -> bool:
+        """Whether a run that costs no more than queueing it may be made now, without a slot."""
+        if self.free and not self.waiting:
+            return True
+        rivals = [*self._line.priorities[:1], *(grant.priority for grant in self.running)]
+        return priority <= min(rivals)
+
     def take(self, now: float) -> Grant | None:
         while self.is_ready():
             head = self._line.first()

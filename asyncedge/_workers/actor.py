@@ -68,7 +68,7 @@ class Actor:
         self.replicas = Replicas(
             loaded.program, loaded.first, 2 * dispatcher.scheduler.slots, chores
         )
-        self.shortcut = Shortcut(self.replicas.idle[NARROW], dispatcher.scheduler, tally)
+        self.shortcut = Shortcut(self.replicas.idle[NARROW], dispatcher, tally)
         self.supervisor = Supervisor(self, loaded, budget)
         self._opener = loaded.opener
         self._retire = retire

@@ -50,6 +50,8 @@ class Dispatcher(Observer):
         self.scheduler = Scheduler(slots, self, preemptive=preemptive)
         self.crew = Crew(self._take, self._finish)
         self.alarms = alarms
+        self.lone_offer: Call | None = None
+        """The one request that is not brief and yet is on its way to its model's shortcut."""
         self._conditions = Conditions(alarms)
         self._watchdog = Watchdog(alarms, self._on_hung)
 

@@ -1,16 +1,15 @@
-"""Runs that cost less than a hand-off are made by their callers, when they could start anyway."""
+"""Runs that cost less than a hand-off are made by their callers."""
 
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .._errors import AsyncEdgeError
-from .._monitor import monitor
-from .._scheduling.scheduler import Scheduler
 from .announcing import announce
 from .call import Call, results_of
-from .statistics import COMPLETED, Tally
+from .statistics import COMPLETED, WAITING, Tally
 
 if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
     from .replicas import Replica
 
 
@@ -21,28 +20,44 @@ class Shortcut:
     that fails, so that failures are dealt with in one place.
     """
 
-    def __init__(self, idle: "list[Replica]", scheduler: Scheduler, tally: Tally) -> None:
+    def __init__(self, idle: "list[Replica]", dispatcher: "Dispatcher", tally: Tally) -> None:
         self.is_open = True
         self._idle = idle
-        self._scheduler = scheduler
+        self._dispatcher = dispatcher
         self._tally = tally
         self._offered: dict[Call, None] = {}
 
-    def offer(self, call: Call) -> None:
-        """Let the first caller back from its checkpoint take this request into its batch."""
-        self._offered[call] = None  # One step under the GIL, so it needs no lock.
+    def offer(self, call: Call) -> bool:
+        """Whether its caller should come to `run` after a checkpoint. This takes no lock."""
+        if call.reads or call.out or call.options:
+            return False
+        if call.workload.brief:
+            if call.pool is not None:  # The first caller back takes the others into its batch.
+                self._offered[call] = None
+            return True
+        # Several are better off on workers, which use more cores and merge them.
+        if call.actor.calls or self._dispatcher.lone_offer:
+            return False
+        self._dispatcher.lone_offer = call
+        return True
 
     def withdraw(self, call: Call) -> None:
-        monitor.post(lambda: self._offered.pop(call, None))
+        """Inside the monitor."""
+        self._offered.pop(call, None)
+        if self._dispatcher.lone_offer is call:
+            self._dispatcher.lone_offer = None
 
     def run(self, call: Call) -> None:
         """Inside the monitor."""
-        if call.pool is not None:
-            self._offered.pop(call, None)
-        scheduler, start = self._scheduler, monotonic()
-        if scheduler.waiting or not (scheduler.free and self._idle and self.is_open):
-            return
+        self.withdraw(call)
+        start = monotonic()
         if call.deadline <= start or call.outcome is not None:
+            return
+        if call.actor.calls and (self._tally.counts[WAITING] or not call.workload.brief):
+            return
+        if not (
+            self.is_open and self._idle and self._dispatcher.scheduler.lets_pass(call.priority)
+        ):
             return
         run, route, tally = self._idle[-1].instance.run, call.route, self._tally
         calls = self._batch(call, start) if self._offered else None
@@ -61,6 +76,8 @@ class Shortcut:
         except (AsyncEdgeError, MemoryError):
             return
         end = monotonic()
+        if not (calls or call.workload.brief):
+            call.workload.observe(1, end - start, end)
         call.actor.supervisor.used_at = end
         tally.runs += 1
         tally.busy_seconds += end - start

@@ -87,6 +87,9 @@ class Host:
             self._slots[number] = _Slot(spare or self._program.instantiate_as(kind))
         return self._slots[number]
 
+    def prepare(self, number: int, kind: Kind) -> None:
+        self._slot(number, kind)
+
     def run(
         self,
         number: int,

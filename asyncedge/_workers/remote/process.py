@@ -96,7 +96,15 @@ class ProcessProgram(RemoteProgram):
         return self._process.returncode is None
 
     def instantiate_as(self, kind: Kind) -> RemoteInstance:
-        return _ProcessInstance(self, kind)
+        instance = _ProcessInstance(self, kind)
+        if kind.threads > 1:  # Or else its first request would wait while the worker made it.
+            try:
+                with contextlib.suppress(WorkerCrashed):  # The watcher reports that.
+                    instance.call("prepare")
+            except BaseException:
+                instance.close()
+                raise
+        return instance
 
     def kill(self) -> None:
         self._process.kill()

@@ -97,12 +97,56 @@ def test_cancelling_an_asyncio_task_stops_everything(load_fake, engine):
     asyncio.run(main())
 
 
-def test_a_stray_cancelled_error_does_not_pass_for_the_end():
+@pytest.mark.parametrize("add", [Stream.map, lambda stream, branch: stream.join(branch, same)])
+def test_a_stray_cancelled_error_is_a_failure(add):
     async def stray(_):
         raise asyncio.CancelledError
 
-    with pytest.raises(ClosedError):
-        asyncio.run(collect(Stream([1]).map(stray)))
+    with pytest.raises(RuntimeError, match="had been cancelled"):
+        asyncio.run(collect(add(Stream([1]), stray)))
+
+
+@both_loops
+async def test_a_source_may_close_asynchronously():
+    class Socket:
+        is_closed = False
+
+        def __aiter__(self):
+            return count(2)
+
+        async def close(self):
+            self.is_closed = True
+
+    assert await collect(Stream(socket := Socket())) == [0, 1]
+    assert socket.is_closed
+
+
+def test_a_lease_belongs_to_the_task_that_asks_whichever_awaits_the_read():
+    async def main():
+        pool = BufferPool(1, "int8", size=1)
+        async with Stream(range(5)).lease(pool).open() as results, asyncio.timeout(60):
+            reads = []  # Kept, so that no task's id is used again.
+            for _ in range(5):
+                reads.append(asyncio.ensure_future(anext(results)))
+                await reads[-1]
+        return [read.result()[0] for read in reads]
+
+    assert asyncio.run(main()) == list(range(5))
+
+
+async def test_a_skipped_item_leaves_no_gap_in_another_branchs_state(autojump_clock):
+    seen = []
+
+    async def step(item):
+        await trio.sleep(1)
+        seen.append(item)
+
+    async def picky(item):
+        return 1 / item
+
+    stream = Stream([1, 0, 2]).join(step, picky, stateful=True, skip=ZeroDivisionError)
+    assert [item for item, *_ in await collect(stream)] == [1, 2]
+    assert seen == [1, 0, 2]
 
 
 @both_loops

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import inspect
 import queue
 import threading
 from collections import deque
@@ -49,7 +50,9 @@ async def drain(
                 if hasattr(opened, "aclose"):
                     await opened.aclose()
                 elif hasattr(opened, "close"):
-                    await call(opened.close)
+                    closing = await call(opened.close)
+                    if inspect.isawaitable(closing):
+                        await closing
 
 
 class ReaderThread:

@@ -13,7 +13,7 @@ from .._tensors.buffers import TensorBuffer
 from .._tensors.pool import BufferPool
 from .channels import Inlet
 from .items import Lease
-from .loops import current_loop
+from .loops import current_loop, stray_cancellation_as_error
 from .statistics import StageStatistics, Tally
 
 Task = Callable[[], Awaitable[None]]
@@ -106,7 +106,8 @@ class Pipeline:
 
     async def _guard(self, stage: Tally, task: Task) -> None:
         try:
-            await task()
+            with stray_cancellation_as_error():
+                await task()
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:

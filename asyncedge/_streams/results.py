@@ -1,6 +1,7 @@
 """The consumer's end of a stream."""
 
-from typing import Generic, Self, TypeVar, cast
+from collections.abc import Coroutine
+from typing import Any, Generic, Self, TypeVar, cast
 
 import anyio.lowlevel
 
@@ -18,7 +19,7 @@ class OpenStream(Generic[T_co]):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         # By task, so that one reader never gives back a buffer that another is using.
-        self._leasing: dict[int, Item] = {}
+        self._leasing: dict[object, list[Item]] = {}
 
     def statistics(self) -> dict[str, StageStatistics]:
         """By stage, from the sources on. It still works once the stream is closed."""
@@ -27,15 +28,20 @@ class OpenStream(Generic[T_co]):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> T_co:
+    def __anext__(self) -> Coroutine[Any, Any, T_co]:
+        # Settled here, since `asyncio.wait_for` may await the read in a task of its own.
+        reader = self._pipeline.loop.task()
+        for item in self._leasing.pop(reader, ()):
+            item.release()
+        return self._read(reader)
+
+    async def _read(self, reader: object) -> T_co:
         pipeline = self._pipeline
-        if self._leasing and (last := self._leasing.pop(anyio.get_current_task().id, None)):
-            last.release()
         await anyio.lowlevel.checkpoint()
         item = await pipeline.exit.get()
         if item is not None:
             if item.leases:
-                self._leasing[anyio.get_current_task().id] = item
+                self._leasing.setdefault(reader, []).append(item)
             return cast(T_co, item.value)
         if pipeline.failure is not None:
             pipeline.failure_is_seen = True

@@ -55,6 +55,7 @@ class Job:
     """A stage's work on one item."""
 
     item: Item
+    stage: "Stage"
     pipeline: Pipeline
     outlet: Outlet
     turn: Event | None = None
@@ -135,7 +136,7 @@ class _Workers:
             self._idle -= 1
             if not self._idle and self._hired < self._stage.concurrency:
                 self.hire()
-            job = Job(item, self._pipeline, self._outlet)
+            job = Job(item, self._stage, self._pipeline, self._outlet)
             await self._see_through(job)
             self._idle += 1
         if job is not None and self._step.flush is not None:

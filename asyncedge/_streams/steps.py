@@ -9,6 +9,7 @@ from .._model import Model
 from .._sequence import Sequence
 from .._tensors.pool import BufferPool
 from .iterables import drain
+from .loops import stray_cancellation_as_error
 from .offload import AsyncFunction, Offloader, as_async
 from .stages import Job, Step
 
@@ -85,21 +86,24 @@ def joining(actions: list[Action]) -> Step:
 
     async def process(job: Job) -> None:
         results: list[Any] = [None] * len(calls)
-        errors: list[BaseException] = []
+        errors: list[tuple[bool, BaseException]] = []
 
         async def branch(index: int) -> None:
             try:
-                results[index] = await calls[index](job.item.value)
+                with stray_cancellation_as_error():
+                    results[index] = await calls[index](job.item.value)
             except (Exception, KeyboardInterrupt, SystemExit) as error:
                 error.add_note(f"in the branch {actions[index].name!r}")
-                errors.append(error)
-                branches.cancel_scope.cancel()
+                is_skipped = isinstance(error, job.stage.skip)
+                errors.append((is_skipped, error))
+                if not (is_skipped and job.stage.stateful):  # Or a branch's state would have a gap.
+                    branches.cancel_scope.cancel()
 
         async with anyio.create_task_group() as branches:
             for index in range(len(calls)):
                 branches.start_soon(branch, index)
         if errors:
-            raise errors[0]
+            raise min(errors, key=lambda pair: pair[0])[1]
         await job.emit((job.item.value, *results))
 
     return Step(process)

@@ -1,6 +1,8 @@
-"""Checks of the numbers that callers pass as options. NumPy's count as numbers too."""
+"""Checks of what callers pass as options. NumPy's numbers count as numbers too."""
 
+from collections.abc import Mapping
 from numbers import Integral, Real
+from typing import Any
 
 from ._errors import InputError
 
@@ -15,3 +17,10 @@ def above_zero(name: str, value: object) -> float:
     if not (isinstance(value, Real) and float(value) > 0):
         raise InputError(f"{name} must be a number above 0, got {value!r}")
     return float(value)
+
+
+def by_name(name: str, value: object) -> dict[str, Any]:
+    """`None` counts as empty."""
+    if not (value is None or isinstance(value, Mapping)):
+        raise InputError(f"{name} is a mapping by name, got a {type(value).__name__}")
+    return dict(value or {})

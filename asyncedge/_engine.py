@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,12 +14,12 @@ import numpy as np
 import platformdirs
 
 from . import _platform
-from ._arguments import above_zero, counting
+from ._arguments import above_zero, by_name, counting
 from ._backends.cache import Cache
 from ._backends.protocol import Settings
 from ._backends.source import ModelSource, path_of
 from ._batching.declaration import Batching
-from ._device import Preference
+from ._device import Device, Preference
 from ._devices.choice import DeviceChoice
 from ._errors import InputError
 from ._model import Model
@@ -110,17 +110,19 @@ class Engine:
         workers = ["thread", *["process"] * _platform.HAS_PROCESS_WORKERS, "ray"]
         if worker not in workers or (replicas is not None and worker != "ray"):
             raise InputError(f"worker is one of {workers}, and only 'ray' has replicas")
+        if not isinstance(device, str | Device | Sequence):
+            raise InputError(f"device is a name such as 'gpu', a Device or a list, got {device!r}")
         path = path_of(source)
         if batching is not None and not isinstance(batching, Batching):
             batching = Batching(batching)
         settings = Settings(
             cache=self._cache,
             preference=Preference(preference),
-            options=dict(options or {}),
+            options=by_name("options", options),
             custom_ops=custom_ops,
             weights={
                 name: np.array(as_array(array, f"weight {name!r}"), order="C")
-                for name, array in (weights or {}).items()
+                for name, array in by_name("weights", weights).items()
             },
         )
         recipe = loading.Recipe(
@@ -128,7 +130,9 @@ class Engine:
             runtime=runtime,
             batching=batching,
             float_io=float_io,
-            shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
+            shapes={
+                name: tuple(map(_plain, shape)) for name, shape in by_name("shapes", shapes).items()
+            },
             settings=settings,
             worker=worker,
             replicas=None if replicas is None else counting("replicas", replicas),
@@ -200,6 +204,10 @@ class Engine:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def _plain(size: Any) -> Any:
+    return int(size) if isinstance(size, np.integer) else size
 
 
 def open_engine(

@@ -71,3 +71,7 @@ class NotStarted(WorkerCrashed):
 
 class Starved(InferenceError):
     """A run that gave way to others was stopped for lack of time."""
+
+
+def no_memory(error: MemoryError) -> InferenceError:
+    return InferenceError(f"there is no memory for a run on these inputs: {error}")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import cast
 
 import attrs
+import numpy as np
 
 from ._backends.protocol import Instance, Memory, OpenShape
 from ._errors import InputError
@@ -36,11 +37,11 @@ def _with_shapes(route: Route, given: Mapping[str, Shape]) -> list[Shape]:
     for name, shape in given.items():
         if name not in visible:
             raise InputError(f"unknown input {name!r}; this model's inputs are {list(visible)}")
-        if not all(isinstance(size, int) and 0 <= size < 2**31 for size in shape):
+        if not all(isinstance(size, int | np.integer) and 0 <= size < 2**31 for size in shape):
             raise InputError(f"input {name!r} needs a length for each axis, got {shape}")
         check_shape(tuple(shape), visible[name])
     current = zip(route.signature.inputs, route.latest_shapes, strict=True)
-    return [tuple(given.get(name, shape)) for name, shape in current]
+    return [tuple(map(int, given.get(name, shape))) for name, shape in current]
 
 
 def output_shapes(

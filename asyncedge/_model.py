@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 from trio.lowlevel import enable_ki_protection
 
 from . import _layouts as layouts
+from ._arguments import by_name
 from ._backends.placement import Placement
 from ._backends.protocol import Instance, OpenShape, Program
 from ._backends.source import ModelSource, path_of
@@ -171,7 +172,9 @@ class Model:
             initial: Values for those inputs, by name. By default zeros, with dynamic axes of 1.
             signature: The one that its steps use, unless they name another.
         """
-        return Sequence(self._identity, state or {}, initial or {}, signature)
+        return Sequence(
+            self._identity, by_name("state", state), by_name("initial", initial), signature
+        )
 
     def input_shapes(self, signature: SignatureKey = None) -> dict[str, Shape]:
         """Those of the latest request. Before the first, a dynamic axis has length 1."""

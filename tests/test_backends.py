@@ -10,7 +10,7 @@ from asyncedge._backends.tflite import ports
 
 from . import stock
 from .helpers import assert_same, both_loops, only, tflite_runtimes
-from .models import random_kernels, random_rows, random_weights, tflite
+from .models import onnx, random_kernels, random_rows, random_weights, tflite
 
 
 async def test_shapes_change_on_demand(load, models):
@@ -239,3 +239,81 @@ async def test_a_result_is_a_mapping(load, models):
     assert "z" not in result
     with pytest.raises(InputError, match="next_state"):
         _ = result.array
+
+
+def top_two(g, x):
+    outputs = [g.tensor((2,)), g.tensor((2,), "int32")]
+    g.add("TOPK_V2", [x, g.constant(2, "int32")], outputs)
+    return outputs[0]
+
+
+def all_but_the_first(g, x):
+    operands = [g.op("CAST", [x], (None,), "int64"), *(g.constant([n], "int32") for n in (1, -1))]
+    return g.op("SLICE", operands, (None,), "int64")
+
+
+def positions(g, x):
+    return g.op("WHERE", [g.op("LESS", [g.constant(-9), x], (None,), "bool")], (None, 1), "int64")
+
+
+def one_segment(g, x):
+    pair = g.op("GATHER", [x, g.constant([0, 1], "int32")], (2,))
+    return g.op("SEGMENT_SUM", [pair, g.constant([0, 0], "int32")], (1,))
+
+
+@tflite_runtimes
+@pytest.mark.parametrize("dynamic_op", [top_two, all_but_the_first, positions, one_segment])
+async def test_outputs_after_an_op_that_is_prepared_only_in_the_run(load, one_core, dynamic_op):
+    g = tflite.Builder().graph()
+    x = g.input("x", (None,))
+    content = g.finish(dynamic_op(g, x), g.op("NEG", [x], (None,))).build()
+    model = await load(content, one_core)
+    for length in (5, 5, 9, 3, 6000, 4):
+        inputs = {"x": random_rows(length, seed=length)}
+        assert_same(await model.run(inputs), stock.run(content, inputs))
+
+
+@tflite_runtimes
+async def test_outputs_after_a_string(load, one_core):
+    g = tflite.Builder().graph()
+    words, x = g.input("words", (2,), "object"), g.input("x", (None,))
+    first = g.op("GATHER", [words, g.constant([0], "int32")], (1,), "object")
+    model = await load(g.finish(first, g.op("NEG", [x], (None,), name="y")).build(), one_core)
+    for length in (5, 9, 3):
+        result = await model.run({"words": ["a", "b"], "x": np.ones(length)})
+        assert result["y"].tolist() == [-1] * length
+
+
+async def test_a_message_says_nothing_of_earlier_failures(load, models, one_core):
+    model, messages = await load(models.lookup(random_rows(6, 2)), one_core), set()
+    for _ in range(200):
+        with pytest.raises(InferenceError) as caught:
+            await model.run([[6]])
+        messages.add(str(caught.value))
+    assert len(messages) == 1
+
+
+@only("onnxruntime")
+async def test_a_large_output_whose_shape_is_an_input(load):
+    inputs = [onnx.value("x", (10_000,)), onnx.value("shape", (2,), "int64")]
+    nodes = [onnx.node("Reshape", ["x", "shape"], ["y"])]
+    model = await load(onnx.build(nodes, inputs, [onnx.value("y", (None, None))]))
+    for shape in [(10, 1000), (10, 1000), (1000, 10)]:
+        assert (await model.run({"x": np.ones(10_000), "shape": shape})).array.shape == shape
+
+
+@tflite_runtimes
+async def test_a_failure_in_one_signature_spares_another(load, one_core):
+    builder = tflite.Builder()
+    for key, dtype in (("double", "float32"), ("look up", "int32")):
+        g = builder.graph()
+        x = g.input("x", (8192,), dtype)
+        op = ("ADD", [x, x]) if key == "double" else ("GATHER", [g.constant([1], dtype), x])
+        g.sign(key, {"x": x}, {"y": (y := g.op(*op, (8192,), dtype))})
+        g.finish(y)
+    model = await load(builder.build(), one_core)
+    for _ in range(2):
+        result = await model.run(np.ones(8192), signature="double")
+        assert_same(result, {"y": np.full(8192, 2, np.float32)})
+        with pytest.raises(InferenceError):
+            await model.run(np.full(8192, 9), signature="look up")

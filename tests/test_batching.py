@@ -20,7 +20,7 @@ from asyncedge._scheduling import estimates
 from . import stock
 from .fakes import tag
 from .helpers import assert_same, both_loops, eventually, only, tflite_runtimes
-from .models import random_rows, random_weights, tflite
+from .models import onnx, random_rows, random_weights, tflite
 
 
 @pytest.fixture
@@ -197,3 +197,49 @@ async def test_tolerance(load, models):
 def test_the_size_is_checked(size):
     with pytest.raises(InputError, match="batching takes"):
         Batching(size)
+
+
+def one_op(op, constants, shape, dtype="float32", **attributes):
+    nodes = [onnx.node(op, ["x", *constants], ["y"], **attributes)]
+    return onnx.build(
+        nodes, [onnx.value("x", shape, dtype)], [onnx.value("y", None, dtype)], constants
+    )
+
+
+@only("onnxruntime")
+@pytest.mark.parametrize("lengths", [(5, 6), (5, 20), (640, 800)])
+async def test_lengths_unlike_the_trials_keep_their_shapes(load, one_core, together, lengths):
+    first_eight = one_op("Slice", {"from": [0], "to": [8], "axis": [2]}, (None, 1, None))
+    kernel = {"kernel": np.ones((1, 1, 160), np.float32)}
+    strided = one_op("Conv", kernel, (None, 1, None), strides=[160], pads=[0, 159])
+    inputs = [{"x": random_rows(1, 1, length)} for length in lengths]
+    for content in (first_eight, strided):
+        model = await load(content, one_core, batching=Batching(8, pad={"x": 0}))
+        for x, request in zip(inputs, await together(model, inputs), strict=True):
+            assert_same(await request.result(), stock.run(content, x), 1e-4)
+
+
+@only("onnxruntime")
+async def test_an_example_of_one_value_hides_no_mixing(load):
+    content = one_op("CumSum", {"axis": np.int64(0)}, (None, 4), "int32")
+    with pytest.raises(LoadError, match="depends on other rows"):
+        await load(content, batching=Batching(8, example=np.zeros((1, 4), np.int32)))
+
+
+@only("onnxruntime")
+async def test_small_outputs_hide_no_mixing(load):
+    nodes = [onnx.node("CumSum", ["x", "axis"], ["sum"]), onnx.node("Mul", ["sum", "tiny"], ["y"])]
+    x, y = (onnx.value(name, (None, 4)) for name in "xy")
+    with pytest.raises(LoadError, match="depends on other rows"):
+        await load(onnx.build(nodes, [x], [y], {"axis": 0, "tiny": np.float32(1e-12)}), batching=8)
+
+
+@only("onnxruntime")
+async def test_an_output_that_is_a_sequence_of_rows(load, one_core, together):
+    nodes = [onnx.node("SplitToSequence", ["x"], ["y"], keepdims=0)]
+    rows = onnx.helper.make_tensor_sequence_value_info("y", 1, (2,))
+    model = await load(
+        onnx.build(nodes, [onnx.value("x", (None, 2))], [rows]), one_core, batching=4
+    )
+    requests = await together(model, [[[1, 2]], [[3, 4]]])
+    assert [(await request.result()).array[0].tolist() for request in requests] == [[1, 2], [3, 4]]

@@ -15,8 +15,8 @@ from asyncedge import (
 )
 
 from .fakes import FakeProgram, tag
-from .helpers import both_loops, eventually, stoppable_runtimes, tflite_runtimes
-from .models import random_rows, tflite
+from .helpers import both_loops, eventually, only, stoppable_runtimes, tflite_runtimes
+from .models import onnx, random_rows, tflite
 
 
 async def filled(values):
@@ -279,3 +279,33 @@ async def test_a_crowd_outside_the_queue_may_all_fail_on_entry(load_fake, one_co
         fake.release()
         await eventually(crowd[-1].done)
     assert (await model.run(tag(3))).array == 3
+
+
+@only("onnxruntime")
+async def test_an_input_that_is_also_an_output_is_not_shared_with_the_result(load):
+    x, y = (onnx.value(name, (1, 1)) for name in "xy")
+    model = await load(onnx.build([onnx.node("Neg", ["x"], ["y"])], [x], [x, y]))
+    source = await filled(tag(1))
+    result = await model.run(source, out={"y": cell()})
+    async with source.lock_for_write() as array:
+        array[:] = 7
+    assert result["x"] == 1
+
+
+async def test_a_buffer_of_the_wrong_length_for_a_dynamic_axis(load, models):
+    model = await load(models.subtract((None,)))
+    with pytest.raises(InputError, match=r"shape \(3,\).*shape \(5,\)"):
+        await model.run(dict.fromkeys("ab", np.ones(3)), out={"y": TensorBuffer.allocate(5, "f4")})
+
+
+async def test_a_full_queue_keeps_the_order_of_a_buffers_users(load_fake, engine):
+    (first, fake), (second, _) = await load_fake(engine, max_queue=1), await load_fake(engine)
+    buffer, gate = cell(), cell()
+    async with gate.lock_for_write():
+        first.submit(gate)  # It takes the only place.
+        plain = first.submit(tag(2), wait=True)
+        first.submit(tag(7), out={"y": buffer}, wait=True)
+        assert (await second.run(buffer)).array == 7
+        assert not plain.done()
+    await plain.result()
+    assert sorted(fake.started) == [0, 2, 7]

@@ -17,7 +17,7 @@ from asyncedge._backends.tflite.flatbuffer import Scalar
 from . import stock
 from .fakes import tag
 from .helpers import assert_same, eventually, only, stoppable_runtimes, tflite_runtimes
-from .models import random_kernels, random_rows, random_weights, tflite
+from .models import models_for, random_kernels, random_rows, random_weights, tflite
 
 
 @pytest.mark.parametrize(
@@ -167,17 +167,19 @@ async def test_an_input_bound_to_weights(load, models):
             await load(models.subtract((2,)), weights=weights)
 
 
+def save_onnx_apart(content, folder):
+    import onnx
+
+    model = onnx.load_from_string(content)
+    onnx.save(model, folder / "model", save_as_external_data=True, location="side.bin")
+    return folder / "model"
+
+
 def save_with_side_file(runtime, folder, weights):
     folder.mkdir(exist_ok=True)
     (folder / "side.bin").unlink(missing_ok=True)
     if runtime == "onnxruntime":
-        import onnx
-
-        from .models.onnx import dense
-
-        model = onnx.load_from_string(dense([weights]))
-        onnx.save(model, folder / "model", save_as_external_data=True, location="side.bin")
-        return folder / "model"
+        return save_onnx_apart(models_for(runtime).dense([weights]), folder)
     g = tflite.Builder().graph()
     matrix = g.tensor(weights.T.shape, extra={10: Scalar(7)})
     operands = [g.input("x", (1, len(weights))), matrix, -1]
@@ -225,6 +227,36 @@ async def test_initializers_may_be_replaced(load, models, runtime, tmp_path):
         assert (
             (await (await load(content, weights={"w0": new})).run(np.ones((1, 32)))).array == 2
         ).all()
+
+
+@only("onnxruntime")
+async def test_a_replaced_initializer_is_checked_and_reaches_the_optimizers(load, models):
+    (old,), (new,) = (random_kernels(16, 16, seed=seed) for seed in (0, 1))
+    content, x = models.convolutions([old], side=8), {"x": random_rows(1, 16, 8, 8)}
+    replaced = models.convolutions([new], side=8)
+    for dtype in ("float32", "float64", ">f4"):
+        model = await load(content, weights={"w0": new.astype(dtype)})
+        assert_same(await model.run(x), stock.run(replaced, x), 1e-4)
+    for wrong, words in [(new[:1], "shape"), (new.astype(str), "float32")]:
+        with pytest.raises(LoadError, match=words):
+            await load(content, weights={"w0": wrong})
+
+
+@only("onnxruntime")
+async def test_with_no_cache_a_side_file_may_still_change(load, runtime, make_engine, tmp_path):
+    path = save_onnx_apart(models_for(runtime).lookup(np.ones((4096, 32), np.float32)), tmp_path)
+    model = await load(path, make_engine(cache_dir=path / "impossible"))
+    path.with_name("side.bin").write_bytes(bytes(4096 * 32 * 4))
+    assert (await model.run([[4000]])).array.all()
+
+
+@only("onnxruntime")
+async def test_a_model_with_a_side_file_is_read_only_once(load, runtime, make_engine, tmp_path):
+    path = save_with_side_file(runtime, tmp_path, np.eye(32, dtype=np.float32))
+    model = await load(path, make_engine(cache_dir=path / "impossible"), idle_timeout=0.01)
+    path.write_bytes(b"")
+    await eventually(lambda: model.statistics().health == "unloaded")
+    assert (await model.run(np.ones((1, 32)))).array.all()
 
 
 def two_custom_ops():

@@ -29,7 +29,7 @@ from asyncedge._tensors import memory
 from asyncedge._workers import budget, opening
 
 from .fakes import tag
-from .helpers import both_loops, eventually, python, stoppable_runtimes
+from .helpers import both_loops, eventually, python, stoppable_runtimes, tflite_runtimes
 from .models import onnx, random_weights, tflite
 
 
@@ -173,6 +173,16 @@ async def test_twenty_requests_load_an_evicted_model_once(three_in_room_for_two,
     assert len(loads) == 1
 
 
+async def test_a_chain_gets_through_more_models_than_fit(three_in_room_for_two):
+    _, models = await three_in_room_for_two()
+    buffers = [asyncedge.TensorBuffer.from_array(X) for _ in range(3)]
+    async with buffers[0].lock_for_write():
+        models[0].submit(buffers[0], out={"y": buffers[1]})
+        models[1].submit(buffers[1], out={"y": buffers[2]})
+        last = models[2].submit(buffers[2])
+    assert not (await last.result()).array.any()
+
+
 RESIDENT = """
 import re, sys, trio, numpy, asyncedge
 def megabytes():
@@ -236,6 +246,21 @@ async def test_what_would_not_fit_in_memory_is_an_error(load, models):
         with pytest.raises(InferenceError, match="memory"):
             await model.run({"a": np.ones((8000, 1)), "b": np.ones((1, 8000))})
         assert (await model.run({"a": [[3]], "b": [[1]]})).array == 2
+
+
+@tflite_runtimes
+@pytest.mark.thread_only
+@pytest.mark.usefixtures("little_memory")
+async def test_asking_about_a_shape_reserves_no_memory_for_it(load):
+    g = tflite.Builder().graph()
+    rows = g.op(
+        "GATHER", [g.constant(np.ones((1, 4096))), g.input("x", (None,), "int32")], (None, 4096)
+    )
+    model = await load(g.finish(g.op("SUM", [rows, g.constant([1], "int32")], (None,))).build())
+    with pytest.raises(InferenceError, match="memory"):
+        await model.output_shapes({"x": (12_000,)})
+    with pytest.raises(InferenceError, match="memory"):
+        await model.run(np.zeros(12_000, np.int32))
 
 
 async def test_a_shape_beyond_any_machine_is_an_error(load, models):

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import _platform
@@ -86,21 +86,23 @@ class Cache:
         shutil.rmtree(folder, ignore_errors=True)
         return None
 
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A private folder. It is here if it can be, as the system's is often in memory."""
+        with _draft(self.folder if os.access(self.folder, os.W_OK) else None) as folder:
+            yield folder
+
     def _build(self, folder: Path, build: Callable[[Path], None]) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix="building-", dir=self.folder))
-        try:
-            with contextlib.closing(Entry(draft)):
-                build(draft)
-                # Edge boxes lose power, and a file of the right size may then hold zeros.
-                for path in draft.iterdir():
-                    with path.open("rb") as file:
-                        os.fsync(file.fileno())
-                (draft / _MANIFEST).write_text(json.dumps(_survey(draft)))
-                with contextlib.suppress(OSError):  # Someone else finished first.
-                    draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        with _draft(self.folder) as draft:
+            build(draft)
+            # Edge boxes lose power, and a file of the right size may then hold zeros.
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            (draft / _MANIFEST).write_text(json.dumps(_survey(draft)))
+            with contextlib.suppress(OSError):  # Someone else finished first.
+                draft.rename(folder)
 
     def _evict(self) -> None:
         """Remove abandoned drafts, and the least recently used entries beyond the size limit."""
@@ -116,6 +118,16 @@ class Cache:
             is_draft = folder.name.startswith("building-") and size > 0
             if (is_draft or total > self._max_bytes) and _remove_unless_used(folder):
                 total -= size
+
+
+@contextlib.contextmanager
+def _draft(parent: Path | None) -> Iterator[Path]:
+    draft = Path(tempfile.mkdtemp(prefix="building-", dir=parent))
+    try:
+        with contextlib.closing(Entry(draft)):
+            yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _remove_unless_used(folder: Path) -> bool:

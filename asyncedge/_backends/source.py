@@ -1,6 +1,7 @@
 """Reading a model file, and telling its format from its content."""
 
 import hashlib
+import inspect
 import io
 import os
 from pathlib import Path
@@ -78,6 +79,8 @@ def read(source: ModelSource, path: Path | None) -> Source:
     try:
         if path and isinstance(source, str | os.PathLike):
             content = path.read_bytes()
+        elif inspect.iscoroutinefunction(getattr(source, "read", None)):
+            raise LoadError("the file is an async one; pass its path, or `await file.read()`")
         elif hasattr(source, "read"):
             content = source.read()
         else:

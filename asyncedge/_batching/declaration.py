@@ -1,16 +1,19 @@
 """What a user declares about a model's rows."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import attrs
 
+from .._arguments import by_name
 from .._errors import InputError
 
 
-def _positive(_: object, __: object, size: int) -> None:
-    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+def _rows(size: object) -> int:
+    if isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 1:
         raise InputError(f"batching takes the most rows in a batch, such as 32, got {size!r}")
+    return int(size)
 
 
 @attrs.frozen(eq=False)
@@ -29,8 +32,12 @@ class Batching:
             its largest value. By default, only rounding.
     """
 
-    max_size: int = attrs.field(validator=_positive)
+    max_size: int = attrs.field(converter=_rows)
     axes: Mapping[str, int | None] = attrs.field(factory=dict, kw_only=True)
     pad: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     example: Any = attrs.field(default=None, kw_only=True, repr=False)
     tolerance: float | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "axes", by_name("axes", self.axes))
+        object.__setattr__(self, "pad", by_name("pad", self.pad))

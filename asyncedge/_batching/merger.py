@@ -1,6 +1,6 @@
 """Joining requests' inputs along their batch axes, and parting the outputs again."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -23,6 +23,8 @@ class OutputAxes:
     name: str
     batch: int | None
     padded: tuple[int, ...] = ()
+    constant: Mapping[int, int] = attrs.Factory(dict)
+    """The other axes' sizes in the trials. They may yet follow longer inputs, as after a stride."""
 
 
 # A request's rows, and their length along the padded axis.
@@ -34,6 +36,8 @@ class Merger:
     max_rows: int
     inputs: list[InputAxes]
     outputs: list[OutputAxes]
+    shortest: int = 1
+    """Nothing is known of padding a row that is shorter than those of the trials."""
 
     def classify(self, shapes: Sequence[Shape]) -> tuple[Hashable, Extent] | None:
         """What must be equal for requests to merge, and what need not. `None` if it runs alone."""
@@ -52,7 +56,7 @@ class Merger:
         count, length = rows.pop(), lengths.pop() if lengths else 1
         if not (0 < count < self.max_rows and length):
             return None
-        return (self, *rest), (count, length)
+        return (self, min(length, self.shortest), *rest), (count, length)
 
     def merge(self, requests: Sequence[Sequence[Array]], extents: Sequence[Extent]) -> list[Array]:
         rows = sum([rows for rows, _ in extents])
@@ -90,7 +94,10 @@ def _join(arrays: Sequence[Array], axes: InputAxes, rows: int, length: int) -> A
 
 
 def _part(array: Array, axes: OutputAxes, extents: Sequence[Extent]) -> list[Array]:
-    wanted = dict.fromkeys(axes.padded, max([length for _, length in extents]))
+    lengths = {length for _, length in extents}
+    wanted = dict.fromkeys(axes.padded, max(lengths))
+    if len(lengths) > 1:
+        wanted |= axes.constant
     if axes.batch is not None:
         wanted[axes.batch] = sum([rows for rows, _ in extents])
     for axis, size in wanted.items():

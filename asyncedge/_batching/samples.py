@@ -42,6 +42,8 @@ class Sampler:
         self._specs = specs
         self._axes = axes
         self._example: Sequence[Array | None] = example or [None] * len(specs)
+        self._invented: set[str] = set()
+        """The inputs whose example gives only a shape."""
         self._limits = {
             spec.name: integer_range(spec.dtype)[1] if spec.quantization else 1
             for spec in specs
@@ -49,30 +51,40 @@ class Sampler:
         }
 
     def requests(self, is_accepted: Callable[[list[Array]], bool]) -> list[list[Array]]:
-        self._find_integer_limits(is_accepted)
+        for spec, axes, example in zip(self._specs, self._axes, self._example, strict=True):
+            if example is None:
+                self._find_limit(spec, is_accepted)
+            elif axes.batch is not None and _is_featureless(example):
+                self._invented.add(spec.name)
+                self._find_limit(spec, is_accepted)
+                if not is_accepted(self._request(_STYLES[-1])):
+                    self._invented.remove(spec.name)
         return [self._request(style) for style in _STYLES]
 
-    def _find_integer_limits(self, is_accepted: Callable[[list[Array]], bool]) -> None:
-        """Integers are often indices, and nothing says how large they may be."""
-        for spec, example in zip(self._specs, self._example, strict=True):
-            is_flag = spec.dtype.kind == "b" or "mask" in spec.name.lower()
-            if self._limits.get(spec.name) == 1 and example is None and not is_flag:
-                for limit in (*_INTEGER_LIMITS, 1):
-                    self._limits[spec.name] = min(limit, integer_range(spec.dtype)[1])
-                    if limit == 1 or is_accepted(self._request(_STYLES[-1]._replace(spread=1.0))):
-                        break
+    def of_length(self, length: int) -> list[Array]:
+        """After `requests`."""
+        return self._request(_STYLES[-1], length)
 
-    def _request(self, style: _Style) -> list[Array]:
+    def _find_limit(self, spec: TensorSpec, is_accepted: Callable[[list[Array]], bool]) -> None:
+        """Integers are often indices, and nothing says how large they may be."""
+        is_flag = spec.dtype.kind == "b" or "mask" in spec.name.lower()
+        if self._limits.get(spec.name) == 1 and not is_flag:
+            for limit in (*_INTEGER_LIMITS, 1):
+                self._limits[spec.name] = min(limit, integer_range(spec.dtype)[1])
+                if limit == 1 or is_accepted(self._request(_STYLES[-1]._replace(spread=1.0))):
+                    break
+
+    def _request(self, style: _Style, length: int = 0) -> list[Array]:
         arrays = []
         for position, (spec, axes, example) in enumerate(
             zip(self._specs, self._axes, self._example, strict=True)
         ):
             own = _STYLES[-1] if axes.batch is None else style
             random = np.random.default_rng([position, round(own.length * 100)])
-            shape = _shape(spec, axes, example, own)
+            shape = _shape(spec, axes, example, own, length)
             if example is not None and axes.batch is None:
                 values = example
-            elif example is not None and (kind_of(spec.dtype) not in "fc" or example.any()):
+            elif example is not None and spec.name not in self._invented:
                 values = _vary(example, shape, axes, own, random)
             else:
                 values = self._invent(spec, shape, axes, own, random)
@@ -97,7 +109,9 @@ class Sampler:
         return random.choice(_without(choices, axes.fill), shape)
 
 
-def _shape(spec: TensorSpec, axes: InputAxes, example: Array | None, style: _Style) -> Shape:
+def _shape(
+    spec: TensorSpec, axes: InputAxes, example: Array | None, style: _Style, length: int
+) -> Shape:
     if example is None:
         shape = [_OPEN_AXIS if size is None else size for size in spec.shape or ()]
     else:
@@ -106,8 +120,13 @@ def _shape(spec: TensorSpec, axes: InputAxes, example: Array | None, style: _Sty
         shape[axes.batch] = 1
     if axes.padded is not None:
         longest = _LENGTH if example is None else max(shape[axes.padded], 10)
-        shape[axes.padded] = round(longest * style.length)
+        shape[axes.padded] = length or round(longest * style.length)
     return tuple(shape)
+
+
+def _is_featureless(example: Array) -> bool:
+    """Whether `_vary` would make the same row of it every time."""
+    return not example.any() if kind_of(example.dtype) in "fc" else len(set(example.flat)) < 2
 
 
 def _vary(

@@ -1,5 +1,6 @@
 """Checking a batching declaration against the model, from its graph and by running it."""
 
+import contextlib
 from collections.abc import Sequence
 
 import attrs
@@ -63,31 +64,87 @@ def _prove(
         raise _refusal(f"its `example` or `pad` does not fit: {error}") from None
     if all(axes.batch is None for axes in input_axes):
         raise _refusal("no input has a batch axis")
-    merger = Merger(batching.max_size, input_axes, [])
-    trials = _run_alone(Sampler(specs, input_axes, example), merger, signature, instance)
-    for position, spec in enumerate(signature.outputs.values()):
-        merger.outputs.append(_output_axes(spec, position, batching, trials))
-
-    # The longest with each of the rest, then the rest alone, for a second padded length.
-    step = batching.max_size - 1
-    batches = [[trials[0], *trials[i : i + step]] for i in range(1, len(trials), step)]
-    for batch in filter(lambda batch: len(batch) > 1, [*batches, trials[1:3]]):
-        extents = [trial.extent for trial in batch]
-        try:
-            outputs = instance.run(signature, merger.merge([t.inputs for t in batch], extents))
-        except InferenceError as error:
-            raise _refusal(
-                f"a run of {len(batch)} rows fails, as it does where an op such as RESHAPE has "
-                f"the batch size fixed in it: {error}"
-            ) from None
-        try:
-            parts = merger.split(outputs, extents)
-        except InferenceError as error:
-            raise _refusal(f"with {len(batch)} rows, {error}, so rows do not stay apart") from None
-        for trial, part in zip(batch, parts, strict=True):
-            for axes, alone, together in zip(merger.outputs, trial.outputs, part, strict=True):
-                _compare(axes.name, alone, together, batching)
+    prover = _Prover(batching, signature, instance, Merger(batching.max_size, input_axes, []))
+    sampler = Sampler(specs, input_axes, example)
+    trials = prover.run_alone(sampler)
+    merger = prover.verified(trials)
+    # Very short rows are apt to be special, and then only those of one length may merge.
+    for length in (1, 2) if merger.shortest > 2 else ():
+        if short := prover.attempt(sampler.of_length(length)):
+            with contextlib.suppress(LoadError):
+                return prover.verified([trials[0], trials[1], short])
     return merger
+
+
+@attrs.define
+class _Prover:
+    batching: Batching
+    signature: Signature
+    instance: Instance
+    unproven: Merger
+    """It knows the inputs' axes only."""
+    complaint: str = "its outputs were not finite"
+
+    def attempt(self, inputs: list[Array]) -> _Trial | None:
+        classified = self.unproven.classify([array.shape for array in inputs])
+        if classified is None:
+            raise _refusal("the padded inputs in `example` differ in length")
+        try:
+            outputs = self.instance.run(self.signature, inputs)
+        except InferenceError as error:
+            self.complaint = str(error)
+            return None
+        has_nan = any(kind_of(x.dtype) == "f" and np.isnan(x).any() for x in outputs)
+        return None if has_nan else _Trial(inputs, classified[1], outputs)
+
+    def run_alone(self, sampler: Sampler) -> list[_Trial]:
+        requests = sampler.requests(lambda inputs: self.attempt(inputs) is not None)
+        trials = [*filter(None, map(self.attempt, requests))]
+        if len(trials) < 2:
+            raise _refusal(
+                f"it rejects the inputs made up for trial runs ({self.complaint}); "
+                "give a valid one with Batching(..., example=...)"
+            )
+        by_input = zip(*(trial.inputs for trial in trials), strict=True)
+        if all((x == rows[0].flat[:1]).all() for rows in by_input for x in rows):
+            raise _refusal("rows that are all alike prove nothing; give `example` several values")
+        return trials
+
+    def verified(self, trials: list[_Trial]) -> Merger:
+        batching, specs = self.batching, enumerate(self.signature.outputs.values())
+        merger = attrs.evolve(
+            self.unproven,
+            outputs=[_output_axes(spec, position, batching, trials) for position, spec in specs],
+            shortest=min(trial.extent[1] for trial in trials),
+        )
+        scales = [
+            max(_scale(trial.outputs[i]) for trial in trials) for i in range(len(merger.outputs))
+        ]
+
+        # The longest with each of the rest, then the rest alone, for a second padded length.
+        step = batching.max_size - 1
+        batches = [[trials[0], *trials[i : i + step]] for i in range(1, len(trials), step)]
+        for batch in filter(lambda batch: len(batch) > 1, [*batches, trials[1:3]]):
+            extents = [trial.extent for trial in batch]
+            try:
+                outputs = self.instance.run(
+                    self.signature, merger.merge([t.inputs for t in batch], extents)
+                )
+            except InferenceError as error:
+                raise _refusal(
+                    f"a run of {len(batch)} rows fails, as it does where an op such as RESHAPE has "
+                    f"the batch size fixed in it: {error}"
+                ) from None
+            try:
+                parts = merger.split(outputs, extents)
+            except InferenceError as error:
+                raise _refusal(
+                    f"with {len(batch)} rows, {error}, so rows do not stay apart"
+                ) from None
+            for trial, part in zip(batch, parts, strict=True):
+                for i, axes in enumerate(merger.outputs):
+                    _compare(axes.name, trial.outputs[i], part[i], batching, scales[i])
+        return merger
 
 
 def _batch_axis(spec: TensorSpec, batching: Batching, role: str) -> int | None:
@@ -120,35 +177,6 @@ def _input_axes(spec: TensorSpec, batching: Batching, traits: Traits) -> InputAx
     return InputAxes(batch, dynamic[0], fill[()])
 
 
-def _run_alone(
-    sampler: Sampler, merger: Merger, signature: Signature, instance: Instance
-) -> list[_Trial]:
-    complaints = ["its outputs were not finite"]
-
-    def attempt(inputs: list[Array]) -> list[Array] | None:
-        try:
-            outputs = instance.run(signature, inputs)
-        except InferenceError as error:
-            complaints.append(str(error))
-            return None
-        has_nan = any(kind_of(x.dtype) == "f" and np.isnan(x).any() for x in outputs)
-        return None if has_nan else outputs
-
-    trials = []
-    for inputs in sampler.requests(lambda inputs: attempt(inputs) is not None):
-        classified = merger.classify([array.shape for array in inputs])
-        if classified is None:
-            raise _refusal("the padded inputs in `example` differ in length")
-        if (outputs := attempt(inputs)) is not None:
-            trials.append(_Trial(inputs, classified[1], outputs))
-    if len(trials) < 2:
-        raise _refusal(
-            f"it rejects the inputs made up for trial runs ({complaints[-1]}); "
-            "give a valid one with Batching(..., example=...)"
-        )
-    return trials
-
-
 def _output_axes(
     spec: TensorSpec, position: int, batching: Batching, trials: list[_Trial]
 ) -> OutputAxes:
@@ -162,15 +190,29 @@ def _output_axes(
             f"output {spec.name!r} had the shapes {shapes}, so one of its axes is neither "
             "constant nor the padded length"
         )
-    return OutputAxes(spec.name, batch, varying)
+    constant = {
+        axis: sizes[0] for axis, sizes in enumerate(by_axis) if axis not in (batch, *varying)
+    }
+    return OutputAxes(spec.name, batch, varying, constant)
 
 
-def _compare(name: str, alone: Array, together: Array, batching: Batching) -> None:
+def _scale(output: Array) -> float:
+    values = np.zeros(0) if output.dtype == STRING else np.abs(output.astype(np.complex128))
+    return float(values[np.isfinite(values)].max(initial=0.0))
+
+
+def _compare(name: str, alone: Array, together: Array, batching: Batching, largest: float) -> None:
     if alone.shape != together.shape:
         raise _refusal(
             f"output {name!r} has shape {alone.shape} alone and {together.shape} from a batch"
         )
-    if np.array_equal(alone, together):
+    # The items of an array of objects may be arrays themselves.
+    pairs = (
+        zip(alone.flat, together.flat, strict=True)
+        if alone.dtype == STRING
+        else [(alone, together)]
+    )
+    if all(np.array_equal(*pair) for pair in pairs):
         return
     change = ""
     if alone.dtype != STRING:
@@ -179,11 +221,12 @@ def _compare(name: str, alone: Array, together: Array, batching: Batching) -> No
             is_float = kind_of(alone.dtype) in "fc"
             tolerance = 0 if not is_float else 1e-2 if alone.dtype.itemsize == 2 else 1e-4
         alone, together = alone.astype(np.complex128), together.astype(np.complex128)
-        scale = np.abs(alone[np.isfinite(alone)]).max(initial=0.0)
+        scale = _scale(alone)
         differing = alone != together
         with np.errstate(invalid="ignore"):
             moved = np.abs(alone[differing] - together[differing]).max()
-        if moved <= tolerance * max(scale, 0.01):
+        # A row that is nearly zero still has the rounding of the values that cancelled in it.
+        if moved <= tolerance * max(scale, min(largest, 0.01)):
             return
         change = f" by {moved:.3g} (on values up to {scale:.3g})"
     cause = "other rows or on the padding" if batching.pad else "other rows"

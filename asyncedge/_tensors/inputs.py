@@ -19,6 +19,8 @@ def conform(
 ) -> Array:
     """Return a private copy of `value` in the input's type, or say what is wrong with it."""
     array = as_array(value, f"input {spec.name!r}", spec.dtype == STRING)
+    if array.dtype.kind in "OSU" and not array.ndim and spec.dtype != STRING:
+        check_dtype(array.dtype, spec, float_io)  # Its shape is not what is wrong with it.
     check_shape(array.shape, spec)
     if array.size * spec.dtype.itemsize > MAX_INPUT_BYTES:
         raise InputError(

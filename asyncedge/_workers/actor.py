@@ -19,7 +19,7 @@ from .op_profiles import OpProfiles
 from .replicas import NARROW, Replica, Replicas, Seat
 from .route import Route
 from .shortcut import Shortcut
-from .statistics import CANCELLED
+from .statistics import CANCELLED, WAITING
 from .supervisor import Supervisor
 from .turnstile import Turnstile
 
@@ -146,8 +146,10 @@ class Actor:
                 )
             return self.replicas.program, self.replicas.borrow(NARROW)
 
-    def is_in_use(self) -> bool:
-        return bool(self._jobs or self.calls or self.replicas.seats)
+    def is_in_use(self, blocked_too: bool = True) -> bool:
+        if self._jobs or self.replicas.seats:
+            return True
+        return bool(self.calls) and (blocked_too or any(c.state == WAITING for c in self.calls))
 
     def count_job(self, change: int) -> None:
         """Inside the monitor."""

@@ -74,12 +74,12 @@ class Budget:
         idle = [
             c
             for c in self._charges
-            if c.supervisor and c.supervisor.is_idle() and c.owner is not charge.owner
+            if c.supervisor and c.supervisor.can_make_room() and c.owner is not charge.owner
         ]
         if sum(c.size for c in idle) < self._excess(charge, size, leaving_too=False):
             return
         for supervisor in sorted(
-            (c.supervisor for c in idle if c.supervisor), key=lambda s: s.used_at
+            (c.supervisor for c in idle if c.supervisor), key=lambda s: (not s.is_idle(), s.used_at)
         ):
             if self._excess(charge, size, leaving_too=False) > 0:
                 supervisor.evict()

@@ -30,6 +30,7 @@ class Call(Ticket):
     # Most requests leave these as they are, and a class attribute costs them nothing.
     state: int = OUTSIDE
     outcome: Result | AsyncEdgeError | None = None
+    takes_room = True
     claims: Sequence[Claim] = ()
     alarm: Alarm | None = None
     job: "Job | None" = None

@@ -70,9 +70,11 @@ class Dispatcher(Observer):
             call.alarm = self.alarms.set(call.deadline, functools.partial(self._expire, call))
         if call.cancel_when:
             self._conditions.watch(call)
-        if is_full:
+        if is_full and not (call.reads or call.out):
             actor.door.wait(call)
         else:
+            # Waiting outside, it would lose its turn at its buffers to later requests.
+            call.takes_room = not is_full
             self._admit(call)
 
     def cancel(self, call: Call, error: AsyncEdgeError | None = None) -> None:
@@ -286,7 +288,7 @@ class Dispatcher(Observer):
         was_queued, is_queued = BLOCKED <= before <= WAITING, BLOCKED <= state <= WAITING
         if call.actor.listeners and not (was_queued and is_queued):
             announce(call, KINDS[state], monotonic(), call.job.facts if call.job else None)
-        if was_queued != is_queued:
+        if was_queued != is_queued and call.takes_room:
             door, priority = call.actor.door, call.own_priority
             door.inside[priority] = door.inside.get(priority, 0) + is_queued - was_queued
             if was_queued and door.outside:

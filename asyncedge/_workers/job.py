@@ -7,7 +7,7 @@ from typing import cast
 
 from .. import _platform
 from .._backends.protocol import Kind
-from .._errors import AsyncEdgeError, InferenceError, LoadError, Starved
+from .._errors import AsyncEdgeError, InferenceError, LoadError, Starved, no_memory
 from .._monitor import monitor
 from .._scheduling.scheduler import Grant
 from .._tensors.binding import Result
@@ -97,7 +97,7 @@ class Job:
                 self.starved = True
             self.error = type(error)(*error.args)  # Its traceback would keep the inputs alive.
         except MemoryError as error:
-            self.error = InferenceError(f"there is no memory for a run on these inputs: {error}")
+            self.error = no_memory(error)
         except BaseException as error:  # The worker must live on.
             self.error = InferenceError(f"{type(error).__name__}: {error}")
             self.error.__cause__ = error

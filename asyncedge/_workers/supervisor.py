@@ -90,6 +90,11 @@ class Supervisor:
         actor = self._actor
         return self.is_serving and not (actor.closed or actor.is_in_use())
 
+    def can_make_room(self) -> bool:
+        """Requests that wait for buffers may be waiting for the very model that needs the room."""
+        actor = self._actor
+        return self.is_serving and not (actor.closed or actor.is_in_use(blocked_too=False))
+
     def note_quiet(self) -> None:
         """The actor has no request, job or sequence left."""
         self.used_at = monotonic()

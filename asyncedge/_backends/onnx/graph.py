@@ -1,13 +1,16 @@
-"""What ONNX Runtime does not tell about an .onnx file, read from its protobuf encoding.
+"""What ONNX Runtime does not tell about an .onnx file, and the one edit that it cannot make."""
 
-Parsing it with protobuf proper would need the onnx package, and a second copy of the weights.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 import attrs
 
 from ..._errors import LoadError
+from ..._tensors import packing
+from ..._tensors.inputs import conform
+from ..._tensors.specs import Array, TensorSpec
+from ..._tensors.types import element_type, packed_bits
+from .protobuf import damaged, edited, field, fields, find, numbers, texts
+from .values import ELEMENT_TYPES
 
 _MAX_NESTING = 32
 
@@ -28,59 +31,12 @@ _SIZING_OPERANDS = {
 @attrs.define
 class Graph:
     op_types: set[str] = attrs.Factory(set)
-    initializers: dict[str, str | None] = attrs.Factory(dict)
-    """The main graph's weights, each with its side file if it is in one."""
+    initializers: set[str] = attrs.Factory(set)
+    """The names of the main graph's weights."""
     side_files: set[str] = attrs.Factory(set)
-    """Those of all other tensors."""
     unranked: set[str] = attrs.Factory(set)
     """The inputs and outputs that declare no shape. The runtime reports them as scalars."""
     predictable: bool = True
-
-
-def _damaged(detail: str) -> LoadError:
-    return LoadError(f"the .onnx file is truncated or damaged: {detail}")
-
-
-def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for length, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << (7 * length)
-        if byte < 0x80:
-            return value, position + length + 1
-    raise _damaged("a number has no end")
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The strings and nested messages in a message, with their field numbers."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        match tag & 7:
-            case 0:
-                _, position = _varint(message, position)
-            case 1:
-                position += 8
-            case 5:
-                position += 4
-            case 2:
-                size, start = _varint(message, position)
-                position = start + size
-                if position > len(message):
-                    raise _damaged(f"a field of {size} bytes has only {len(message) - start}")
-                yield tag >> 3, message[start:position]
-            case _:
-                raise _damaged("it is not a protobuf message")
-
-
-def _find(message: memoryview, *path: int) -> list[memoryview]:
-    found = [message]
-    for wanted in path:
-        found = [value for item in found for number, value in _fields(item) if number == wanted]
-    return found
-
-
-def _texts(message: memoryview, *path: int) -> list[str]:
-    return [str(value, "utf-8", "replace") for value in _find(message, *path)]
 
 
 class _Model:
@@ -104,7 +60,7 @@ class _Attribute:
 
 
 class _Tensor:
-    NAME, EXTERNAL_DATA = 8, 13
+    DIMS, DATA_TYPE, NAME, RAW_DATA, EXTERNAL_DATA = 1, 2, 8, 9, 13
 
 
 class _Value:
@@ -115,53 +71,50 @@ class _Value:
 def read_graph(content: bytes) -> Graph:
     model = memoryview(content)
     graph = Graph()
-    mains = _find(model, _Model.GRAPH)
+    mains = find(model, _Model.GRAPH)
     if not mains:
-        raise _damaged("it has no graph")
+        raise damaged("it has no graph")
     for main in mains:
         _visit_graph(main, graph, depth=0)
-        for value in _find(main, _Graph.INPUT) + _find(main, _Graph.OUTPUT):
-            if not _find(value, *_Value.SHAPE):
-                graph.unranked.update(_texts(value, _Value.NAME))
-    for node in _find(model, _Model.FUNCTIONS, _Function.NODE):
+        graph.initializers.update(texts(main, _Graph.INITIALIZER, _Tensor.NAME))
+        for value in find(main, _Graph.INPUT) + find(main, _Graph.OUTPUT):
+            if not find(value, *_Value.SHAPE):
+                graph.unranked.update(texts(value, _Value.NAME))
+    for node in find(model, _Model.FUNCTIONS, _Function.NODE):
         _visit_node(node, graph, set(), depth=0)
     return graph
 
 
 def _visit_graph(message: memoryview, graph: Graph, depth: int) -> None:
     if depth > _MAX_NESTING:
-        raise _damaged(f"its graphs nest more than {_MAX_NESTING} deep")
-    constants = {"", *_texts(message, _Graph.INITIALIZER, _Tensor.NAME)}
-    for tensor in _find(message, _Graph.INITIALIZER):
-        files = _side_files(tensor)
-        if depth:
-            graph.side_files.update(files)
-        else:
-            graph.initializers["".join(_texts(tensor, _Tensor.NAME))] = next(iter(files), None)
-    for node in _find(message, _Graph.NODE):
+        raise damaged(f"its graphs nest more than {_MAX_NESTING} deep")
+    constants = {"", *texts(message, _Graph.INITIALIZER, _Tensor.NAME)}
+    for tensor in find(message, _Graph.INITIALIZER):
+        graph.side_files.update(_side_files(tensor))
+    for node in find(message, _Graph.NODE):
         _visit_node(node, graph, constants, depth)
 
 
 def _visit_node(node: memoryview, graph: Graph, constants: set[str], depth: int) -> None:
     parts: dict[int, list[memoryview]] = {}
-    for number, value in _fields(node):
+    for number, value in fields(node):
         parts.setdefault(number, []).append(value)
 
-    def texts(field: int) -> list[str]:
-        return [str(value, "utf-8", "replace") for value in parts.get(field, ())]
+    def words(number: int) -> list[str]:
+        return [str(value, "utf-8", "replace") for value in parts.get(number, ())]
 
-    op_type = "".join(texts(_Node.OP_TYPE))
+    op_type = "".join(words(_Node.OP_TYPE))
     graph.op_types.add(op_type)
     if op_type == "Constant":
-        constants.update(texts(_Node.OUTPUT))
+        constants.update(words(_Node.OUTPUT))
     if (
         op_type in _LOOPS_OR_VALUE_SHAPED
-        or "".join(texts(_Node.DOMAIN)) not in ("", "ai.onnx", "ai.onnx.ml")
-        or not constants.issuperset(texts(_Node.INPUT)[_SIZING_OPERANDS.get(op_type, slice(0))])
+        or "".join(words(_Node.DOMAIN)) not in ("", "ai.onnx", "ai.onnx.ml")
+        or not constants.issuperset(words(_Node.INPUT)[_SIZING_OPERANDS.get(op_type, slice(0))])
     ):
         graph.predictable = False
     for attribute in parts.get(_Node.ATTRIBUTE, ()):
-        for number, value in _fields(attribute):
+        for number, value in fields(attribute):
             if number in (_Attribute.GRAPH, _Attribute.GRAPHS):
                 _visit_graph(value, graph, depth + 1)
             elif number in (_Attribute.TENSOR, _Attribute.TENSORS):
@@ -170,7 +123,34 @@ def _visit_node(node: memoryview, graph: Graph, constants: set[str], depth: int)
 
 def _side_files(tensor: memoryview) -> list[str]:
     key, value = 1, 2
-    pairs = _find(tensor, _Tensor.EXTERNAL_DATA)
+    pairs = find(tensor, _Tensor.EXTERNAL_DATA)
     return [
-        file for pair in pairs if _texts(pair, key) == ["location"] for file in _texts(pair, value)
+        file for pair in pairs if texts(pair, key) == ["location"] for file in texts(pair, value)
     ]
+
+
+def with_weights(content: bytes, weights: Mapping[str, Array]) -> bytes:
+    """The runtime's own `add_initializer` checks nothing, and its optimizers read past it."""
+
+    def replace(tensor: memoryview) -> bytes | memoryview:
+        name = "".join(texts(tensor, _Tensor.NAME))
+        if name not in weights:
+            return tensor
+        code, shape = sum(numbers(tensor, _Tensor.DATA_TYPE)), numbers(tensor, _Tensor.DIMS)
+        if code not in ELEMENT_TYPES:
+            raise LoadError(f"initializer {name!r} has element type {code}, which no array holds")
+        spec = TensorSpec(name, element_type(ELEMENT_TYPES[code]), tuple(shape))
+        array = conform(weights[name], spec, float_io=False)
+        data = packing.pack(array) if packed_bits(spec.dtype) else array
+        return b"".join(
+            [
+                *(field(_Tensor.DIMS, size) for size in shape),
+                field(_Tensor.DATA_TYPE, code),
+                field(_Tensor.NAME, name.encode()),
+                field(_Tensor.RAW_DATA, data.tobytes()),
+            ]
+        )
+
+    return edited(
+        memoryview(content), _Model.GRAPH, lambda main: edited(main, _Graph.INITIALIZER, replace)
+    )

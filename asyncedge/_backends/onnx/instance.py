@@ -1,5 +1,6 @@
 """The ONNX Runtime back end: one thread's use of a session."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from .runtime import OnnxProgram
 
 FATAL_ONLY = 4
+# How its versions say that the memory for an output has the wrong shape.
+_MISFIT = re.compile("pre-allocated|shape verification failed|invalid dimensions for output")
 
 
 class OnnxInstance(Instance):
@@ -95,9 +98,14 @@ class OnnxInstance(Instance):
                 binding.bind_output(name, *_describe(out[name], out[name]))
             else:
                 binding.bind_output(name, "cpu")
-        self._session.run_with_iobinding(binding, self._run_options)
+        try:
+            self._session.run_with_iobinding(binding, self._run_options)
+        except Exception as error:
+            if not (direct and _MISFIT.search(str(error))):
+                raise
+            return self._run_in_place(signature, feed, {})  # The caller sees what shape it has.
         return [
-            values.as_array(value, spec.dtype)
+            values.as_array(value, spec.dtype, copy=spec.name in feed)
             if spec.name not in direct
             else out[spec.name]
             if value.device_name() == "cpu"

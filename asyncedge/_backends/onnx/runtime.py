@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..placement import Placement, provider_name
 from ..protocol import Instance, Memory, Program, Settings, Traits
 from ..source import Source
 from . import providers
-from .graph import read_graph
+from .graph import read_graph, with_weights
 from .instance import FATAL_ONLY, OnnxInstance
 from .profiler import ProfiledInstance
 from .values import spec_of
@@ -33,6 +34,10 @@ class OnnxProgram(Program):
 
     def __init__(self, source: Source, settings: Settings) -> None:
         graph = read_graph(source.content)
+        if used_weights := graph.initializers & settings.weights.keys():
+            source = Source(with_weights(source.content, settings.weights), source.path)
+            graph = read_graph(source.content)
+        self.used_weights = used_weights
         self.module = providers.import_onnxruntime()
         self._source: Source | None = source
         self._settings = settings
@@ -41,24 +46,17 @@ class OnnxProgram(Program):
         self.home = home_of(device._hardware)
         if isinstance(settings.custom_ops, Mapping):
             raise Unsupported("custom_ops for an .onnx model lists the paths of libraries")
-        self._weights = {
-            name: self.module.OrtValue.ortvalue_from_numpy(array)
-            for name, array in settings.weights.items()
-            if name in graph.initializers
-        }
-        self._outside_weights = [name for name in self._weights if graph.initializers[name]]
-        self.used_weights = set(self._weights)
-        side_files = graph.side_files | {
-            file for name, file in graph.initializers.items() if file and name not in self._weights
-        }
         self._optimized = self._shared_session = None
         key = [self.runtime, self.module.__version__, source.digest(), repr(settings.options)]
-        self.side_files = [source.side_file(name) for name in sorted(side_files)]
+        self.side_files = [source.side_file(name) for name in sorted(graph.side_files)]
         self.resident_bytes = len(source.content) + sum(map(os.path.getsize, self.side_files))
-        key += map(_digest, self.side_files)
+        self._side_digests = dict(
+            zip(sorted(graph.side_files), map(_digest, self.side_files), strict=True)
+        )
+        key += self._side_digests.values()
         try:
-            # A graph that was optimized for other weights, ops or devices may not be saved.
-            if self.on_cpu and not (self._weights or settings.custom_ops):
+            # A graph that was optimized for other ops or devices may not be saved.
+            if self.on_cpu and not settings.custom_ops:
                 self._optimized = settings.cache.fetch(key, self._optimize)
             session = self.new_session(threads=1)
         except LoadError:  # Not every graph survives being saved. If it is at fault, this says so.
@@ -146,9 +144,20 @@ class OnnxProgram(Program):
     def _open_source(self, options: Any) -> Any:
         if self._source is None:
             raise LoadError("its entry in the cache has been changed or removed")
-        if self.side_files:  # The runtime trusts only those that lie beside the model's file.
-            return self._open(str(self._source.path), options)
-        return self._open(self._source.content, options)
+        if not self.side_files:
+            return self._open(self._source.content, options)
+        # The runtime maps side files, and trusts only those that lie beside the model's file. It
+        # gets private copies, which nobody can truncate, and which last as long as its mappings.
+        assert self._source.path is not None
+        with self._settings.cache.scratch() as folder:
+            for (name, digest), path in zip(
+                self._side_digests.items(), self.side_files, strict=True
+            ):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                if not path.exists() or _digest(shutil.copyfile(path, folder / name)) != digest:
+                    raise LoadError(f"{path} has changed since it was loaded; use model.reload")
+            (folder / self._source.path.name).write_bytes(self._source.content)
+            return self._open(str(folder / self._source.path.name), options)
 
     def _open(self, model: bytes | str, options: Any) -> Any:
         libraries = self._settings.custom_ops or []
@@ -159,11 +168,6 @@ class OnnxProgram(Program):
             ):
                 for path in [libraries] if isinstance(libraries, str | os.PathLike) else libraries:
                     options.register_custom_ops_library(os.fspath(path))
-                for name, value in self._weights.items():
-                    if name in self._outside_weights:
-                        options.add_external_initializers([name], [value])
-                    else:
-                        options.add_initializer(name, value)
                 chosen = providers.choose(self.module, options, self._settings)
                 with providers.memory_limited(self.module, options, not self._shared_session):
                     return self.module.InferenceSession(

@@ -11,12 +11,17 @@ from ..._tensors.types import element_type, packed_bits
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
-# The types that it takes only as raw memory, with ONNX's numbers for them.
-_RAW_TYPES = {"bfloat16": 16, "uint4": 21, "int4": 22, "uint2": 25, "int2": 26}
+ELEMENT_TYPES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
+    10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 14: "complex64", 15: "complex128",
+    16: "bfloat16", 21: "uint4", 22: "int4", 25: "uint2", 26: "int2",
+}  # fmt: skip
+_TYPE_CODES = {name: code for code, name in ELEMENT_TYPES.items()}
 
 
 def raw_type(dtype: np.dtype[Any]) -> int | None:
-    return _RAW_TYPES.get(dtype.name) if dtype.kind == "V" else None
+    """ONNX's number for a type that NumPy lacks, which the runtime takes only as raw memory."""
+    return _TYPE_CODES.get(dtype.name) if dtype.kind == "V" else None
 
 
 def spec_of(value: Any, unranked: set[str], role: str) -> TensorSpec:
@@ -42,9 +47,9 @@ def as_text(name: str, strings: Array) -> Array:
     return np.array(items, STRING).reshape(strings.shape)
 
 
-def as_array(value: Any, dtype: np.dtype[Any]) -> Array:
+def as_array(value: Any, dtype: np.dtype[Any], copy: bool) -> Array:
     if not raw_type(dtype):
-        return np.asarray(value.numpy())
+        return np.array(value.numpy()) if copy else np.asarray(value.numpy())
     shape = tuple(value.shape())
     if not packed_bits(dtype):
         return memory.at(value.data_ptr(), shape, dtype).copy()

@@ -6,10 +6,10 @@ from collections.abc import Collection
 import attrs
 
 from ..._errors import LoadError
-from ..._tensors.specs import Shape, Signature
+from ..._tensors.specs import STRING, Shape, Signature
 from ..protocol import OpenShape, Traits
 from .graph import Entry, Graph, Operator, Subgraph
-from .schema import OperatorField
+from .schema import ELEMENT_TYPES, OperatorField
 
 # The kernels that make their output dynamic when these operands are not constant.
 _SHAPING_OPERANDS = {
@@ -17,9 +17,9 @@ _SHAPING_OPERANDS = {
         """
         ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_TO EXPAND_DIMS MEAN MIRROR_PAD ONE_HOT PAD PADV2
         REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR
-        RESIZE_NEAREST_NEIGHBOR RFFT2D SEGMENT_SUM SLICE SPACE_TO_BATCH_ND SPARSE_TO_DENSE SPLIT_V
+        RESIZE_NEAREST_NEIGHBOR RFFT2D SLICE SPACE_TO_BATCH_ND SPARSE_TO_DENSE SPLIT_V
         STRIDED_SLICE SUM TILE TOPK_V2 TRANSPOSE UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN
-        UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM MULTINOMIAL SCATTER_ND
+        UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM SCATTER_ND
         """.split(),  # noqa: SIM905
         slice(1, None),
     ),
@@ -29,7 +29,7 @@ _SHAPING_OPERANDS = {
         """.split(),  # noqa: SIM905
         slice(0, 1),
     ),
-    "RANGE": slice(None),
+    **dict.fromkeys(["MULTINOMIAL", "RANGE", "SEGMENT_SUM"], slice(None)),
 }
 _ALWAYS_VALUE_SHAPED = {
     "EMBEDDING_LOOKUP_SPARSE", "IF", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5",
@@ -53,6 +53,11 @@ def _shapes_by_value(op: Operator, subgraph: Subgraph) -> bool:
         return op.name not in _XNNPACK_CUSTOM_OPS
     if op.name in _ALWAYS_VALUE_SHAPED or op.name.startswith("BUILTIN_"):
         return True
+    for shape in (subgraph.tensors[index].declared_shape for index in op.inputs[:1]):
+        if (op.name in ("SLICE", "TOPK_V2") and None in shape) or (
+            op.name[:3] == "PAD" and not shape
+        ):
+            return True
     operands = op.inputs[_SHAPING_OPERANDS.get(op.name, slice(0))]
     return not all(subgraph.tensors[index].is_constant for index in operands if index >= 0)
 
@@ -67,8 +72,14 @@ def value_shaped_tensors(subgraph: Subgraph) -> set[int]:
 
 
 def value_shaped_outputs(entry: Entry, graph: Graph) -> list[bool]:
-    found = value_shaped_tensors(graph.subgraphs[entry.subgraph])
-    return [index in found for index in entry.outputs]
+    """The runtime stops preparing ops at the first dynamic tensor, and a string is one too.
+
+    Any later output then has its old shape until the run. A delegate may change which are later.
+    """
+    subgraph = graph.subgraphs[entry.subgraph]
+    written = (subgraph.tensors[i] for op in subgraph.operators for i in op.outputs if i >= 0)
+    makes_strings = any(ELEMENT_TYPES.get(tensor.type) == STRING.name for tensor in written)
+    return [makes_strings or bool(value_shaped_tensors(subgraph))] * len(entry.outputs)
 
 
 def knowable(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ... import _platform
-from ..._errors import InferenceError, LoadError
+from ..._errors import InferenceError, LoadError, no_memory
 from ..._tensors.specs import Array, Shape, Signature
 from ..protocol import Instance, OpenShape, OpTiming
 from . import analysis, capi, environment, kernels
@@ -110,6 +110,8 @@ class LiteRtInstance(Instance):
                 allocated = self.ports[signature.index].resize(list(shapes))
         except capi.Failure as failure:
             raise InferenceError(self._take_errors(signature) or str(failure)) from None
+        except MemoryError as error:
+            raise self._out_of_memory(error) from None
         return analysis.knowable(allocated, signature, self._program.value_shaped[signature.index])
 
     def run(
@@ -139,14 +141,17 @@ class LiteRtInstance(Instance):
                     return outputs
                 except (OutputOutgrown, capi.Failure) as failure:
                     self._refuse_retry(failure, signature)
-        except MemoryError:
-            self.reset()  # It would otherwise keep what it has reserved.
-            raise
+        except MemoryError as error:
+            raise self._out_of_memory(error) from None
         finally:
             if self._profiler:
                 self._profiler.stop()
             if native_options:
                 self._library.destroy("Options", native_options)
+
+    def _out_of_memory(self, error: MemoryError) -> InferenceError:
+        self.reset()  # It would otherwise keep what it has reserved.
+        return no_memory(error)
 
     def _refuse_retry(self, failure: Exception, signature: Signature) -> None:
         """Unless the run failed only because an output lacked room, which it now has."""

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from ... import _platform
-from ..._errors import InferenceError, LoadError, Unsupported
+from ..._errors import InferenceError, LoadError, Unsupported, no_memory
 from ..._tensors.resident import home_of
 from ..._tensors.specs import STRING, Array, Shape, Signature
 from ..._tensors.types import packed_bits
@@ -21,6 +21,8 @@ from . import analysis, delegates, strings
 from .graph import Entry
 from .growth import Growth
 from .side_files import whole_model
+
+_LONGEST_LOG = 20_000
 
 
 def load(source: Source, settings: Settings) -> Program:
@@ -110,6 +112,7 @@ class _InterpreterInstance(Instance):
     def _compile(self) -> None:
         self._interpreter = self._program.compile(self._threads)
         self._shapes: list[Shape] | None = None
+        self._log = ""
 
     def _runner(self, entry: Entry) -> Any:
         """The only way beyond the first subgraph. While one exists, the first cannot be run."""
@@ -134,8 +137,8 @@ class _InterpreterInstance(Instance):
         try:
             with self._program.turn:
                 self._resize(entry, list(shapes))
-        except (RuntimeError, ValueError) as error:
-            raise InferenceError(str(error)) from None
+        except (MemoryError, RuntimeError, ValueError) as error:
+            raise self._failure(error) from None
         value_shaped = analysis.value_shaped_outputs(entry, graph)
         return analysis.knowable(self.allocated(entry), signature, value_shaped)
 
@@ -163,11 +166,20 @@ class _InterpreterInstance(Instance):
                     return self._invoke(entry, inputs)
                 outputs = self._runner(entry)(**dict(zip(signature.inputs, inputs, strict=True)))
             return [outputs[name] for name in signature.outputs]
-        except (RuntimeError, ValueError) as error:
-            raise InferenceError(str(error)) from None
-        except MemoryError:
+        except (MemoryError, RuntimeError, ValueError) as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> InferenceError:
+        if isinstance(error, MemoryError):
             self._compile()  # It would otherwise keep what it has reserved.
-            raise
+            return no_memory(error)
+        # It never clears its log, so each message begins with all the earlier ones.
+        message = str(error).removeprefix(self._log) or str(error)
+        if isinstance(error, RuntimeError):
+            self._log = str(error)
+        if len(self._log) > _LONGEST_LOG:
+            self._compile()
+        return InferenceError(message)
 
     def _invoke(self, entry: Entry, inputs: Sequence[Array]) -> list[Array]:
         interpreter = self._interpreter

@@ -166,6 +166,7 @@ class _ProcessInstance(RemoteInstance):
             self._offered = {}
             for position, spec in enumerate(outputs.values()):
                 self._offer(position, spec.name, spec.smallest_shape, spec.dtype)
+        self._last_run = None  # If this run fails, the next starts afresh.
         replies, asynchronous = self.call(
             "run", tuple(order), self._begun_at, sent, self._offered, is_repeat
         )

@@ -42,7 +42,7 @@ class _Monitor:
         self._lock = threading.Lock()
         self._posted.clear()
         self._deferred.clear()
-        self._interrupts.let_through()
+        self._interrupts.start_afresh()
 
     def __enter__(self) -> None:
         self._interrupts.hold()

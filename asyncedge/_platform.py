@@ -204,6 +204,18 @@ def without_driver_chatter() -> Iterator[None]:
         original.writelines(line for line in held if not _CHATTER.match(line))
 
 
+_SignalAction = ctypes.c_void_p * 32  # More than any system's `struct sigaction`.
+
+
+def save_signal_action(number: int) -> Callable[[], object]:
+    """Return what puts the signal's native handler back as it is now."""
+    if sys.platform == "win32":
+        return lambda: None
+    sigaction, action = libc().sigaction, _SignalAction()
+    sigaction(number, None, action)
+    return functools.partial(sigaction, number, action, None)
+
+
 def return_free_memory() -> None:
     """Hand freed heap back to the system, which glibc otherwise keeps for the process."""
     if _GLIBC:

@@ -1,10 +1,12 @@
 """An engine's statistics, for prometheus-client."""
 
-from collections import Counter
+import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from ._engine import Engine
+from ._model import Model
 
 
 class PrometheusCollector:
@@ -15,6 +17,7 @@ class PrometheusCollector:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._names: weakref.WeakKeyDictionary[Model, str] = weakref.WeakKeyDictionary()
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -31,11 +34,8 @@ class PrometheusCollector:
         latency = family(gauge, "latency_seconds", "Of the latest 1,024 results.", "quantile")
         crashes = family(counter, "crashes", "Workers that died or hung.")
         health = family(gauge, "health", "1 for the model's present health.", "state")
-        seen: Counter[str] = Counter()
         for model in self._engine.models:
-            seen[model.name] += 1  # Prometheus refuses a scrape that has one series twice.
-            name = model.name if seen[model.name] == 1 else f"{model.name}#{seen[model.name]}"
-            labels, now = [name, model.device.name], model.statistics()
+            labels, now = [self._name_of(model), model.device.name], model.statistics()
             for outcome in ("completed", "failed", "cancelled", "expired"):
                 requests.add_metric([*labels, outcome], getattr(now, outcome))
             crashes.add_metric(labels, now.crashes)
@@ -50,3 +50,11 @@ class PrometheusCollector:
                     latency.add_metric([*labels, quantile], seconds)
         yield from (requests, runs, busy, queued, running, latency, crashes, health)
         yield gauge("asyncedge_cores", "The engine's core budget.", self._engine.cores)
+
+    def _name_of(self, model: Model) -> str:
+        """Prometheus refuses a scrape that has one series twice. A model keeps the name it got."""
+        if model not in self._names:
+            taken = {self._names.get(other) for other in self._engine.models}
+            names = itertools.chain([model.name], (f"{model.name}#{n}" for n in itertools.count(2)))
+            self._names[model] = next(name for name in names if name not in taken)
+        return self._names[model]

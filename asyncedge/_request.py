@@ -98,11 +98,10 @@ async def make(call: Call, wait: bool) -> Result:
     call.waiters.append(waiter)
     try:
         call = submit(call, wait)
+        await waiter.wait()
     except AsyncEdgeError:
         await checkpoint()  # So that retrying in a loop lets other tasks run.
         raise
-    try:
-        await waiter.wait()
     except BaseException:
         _cancel(call)
         raise

@@ -92,13 +92,14 @@ class Sequence:
         waiter: TaskWaiter | None = None
         seat: Seat | None = None
         runs_before, state = math.inf, None
-        with monitor:
-            turn = self._turn.claim(None, True, lambda: waiter.wake() if waiter else None)
-            if turn.granted:
-                seat = self._hold_seat()
-            else:
-                waiter = task_waiter()
+        turn: Claim | None = None
         try:
+            with monitor:  # Inside the `try`, as Ctrl-C may come on leaving it.
+                turn = self._turn.claim(None, True, lambda: waiter.wake() if waiter else None)
+                if turn.granted:
+                    seat = self._hold_seat()
+                else:
+                    waiter = task_waiter()
             if waiter:
                 with anyio.move_on_after(timeout) as scope:
                     await waiter.wait()
@@ -125,14 +126,18 @@ class Sequence:
             monitor.post(lambda: self._end_step(turn, seat, runs_before, state))
 
     def _end_step(
-        self, turn: Claim, seat: Seat | None, runs_before: float, state: dict[str, Array] | None
+        self,
+        turn: Claim | None,
+        seat: Seat | None,
+        runs_before: float,
+        state: dict[str, Array] | None,
     ) -> None:
         """`state` is `None` unless it completed."""
         if seat is self._seat and state is not None:
             self._state = state
         elif seat is self._seat:
             self._lost |= seat.runs > runs_before
-        release([turn], None)
+        release([turn] if turn else [], None)
         if seat:
             seat.let_go()
 

@@ -317,3 +317,87 @@ async def test_a_failure_in_one_signature_spares_another(load, one_core):
         assert_same(result, {"y": np.full(8192, 2, np.float32)})
         with pytest.raises(InferenceError):
             await model.run(np.full(8192, 9), signature="look up")
+
+
+@tflite_runtimes
+async def test_weights_that_two_ops_pack_differently(load):
+    g = tflite.Builder().graph()
+    g.builder.buffers.append(np.arange(10, 26, dtype=np.int8).tobytes())
+    weights = g.tensor((4, 4), "int8", quantization=(0.01, 0), extra={2: tflite.Scalar(1)})
+    x = g.input("x", (1, 4), "int8", (0.1, 0))
+    for quantization in [(0.05, -60), (0.1, 5)]:
+        x = g.op("FULLY_CONNECTED", [x, weights, -1], (1, 4), "int8", quantization=quantization)
+    content, inputs = g.finish(x).build(), {"x": np.int8([[10, 20, 30, 40]])}
+    assert_same(await (await load(content)).run(inputs), stock.run(content, inputs))
+
+
+@tflite_runtimes
+async def test_a_failure_inside_a_loop_spares_the_next_run(load, one_core):
+    builder = tflite.Builder()
+    main, condition, body = builder.graph(), builder.graph(), builder.graph()
+    state = [("n", (), "int32"), ("k", (1,), "int32"), ("x", (None,))]
+    n, _, _ = (condition.input(*spec) for spec in state)
+    condition.finish(condition.op("LESS", [condition.constant(0, "int32"), n], (), "bool"))
+    n, k, x = (body.input(*spec) for spec in state)
+    longer = body.op("CONCATENATION", [x, body.op("GATHER", [x, k], (1,))], (None,))
+    body.finish(body.op("ADD", [n, body.constant(-1, "int32")], (), "int32"), k, longer)
+    after = [main.tensor(*spec[1:]) for spec in state]
+    main.add("WHILE", [main.input(*spec) for spec in state], after, tflite.SUBGRAPHS_1_AND_2)
+    model = await load(main.finish(main.op("NEG", [after[2]], (None,))).build(), one_core)
+    assert (await model.run({"n": 2, "k": [0], "x": [1, 2]})).array.tolist() == [-1, -2, -1, -1]
+    with pytest.raises(InferenceError):
+        await model.run({"n": 2, "k": [99], "x": [1, 2]})
+    assert (await model.run({"n": 0, "k": [0], "x": [1, 2]})).array.tolist() == [-1, -2]
+
+
+@tflite_runtimes
+async def test_an_empty_request_to_a_branch_spares_the_next(load, one_core):
+    builder, shape = tflite.Builder(), (None, 4)
+    main, if_so, if_not = builder.graph(), builder.graph(), builder.graph()
+    if_so.finish(if_so.op("NEG", [if_so.input("x", shape)], shape))
+    if_not.finish(if_not.op("CONCATENATION", [if_not.input("x", shape)] * 2, shape))
+    inputs = [main.input("is_so", (), "bool"), main.input("x", shape)]
+    y = main.op("IF", inputs, shape, options=tflite.SUBGRAPHS_1_AND_2)
+    model = await load(main.finish(y).build(), one_core)
+    for rows in (0, 3):
+        assert (await model.run({"is_so": False, "x": np.ones((rows, 4))})).array.sum() == 8 * rows
+
+
+@tflite_runtimes
+async def test_the_files_output_shapes_are_not_believed_after_a_resize(load):
+    g = tflite.Builder().graph()
+    x = g.input("x", (2, 4))
+    shape = g.op("SHAPE", [x], (2,), "int32", options=tflite.INT32)
+    content = g.finish(g.op("RESHAPE", [x, shape], (2, 4), name="y")).build()
+    assert await (await load(content)).output_shapes() == {"y": (2, 4)}
+    model = await load(content, shapes={"x": (np.int64(7), 4)})
+    assert await model.output_shapes() == {"y": (None, None)}
+    await model.run(np.ones((7, 4)), out={"y": asyncedge.TensorBuffer.allocate((7, 4), "float32")})
+
+
+@only("litert")
+@pytest.mark.thread_only
+async def test_a_model_with_state_never_runs_twice_for_an_output_of_known_size(load, monkeypatch):
+    monkeypatch.setattr(ports, "_FIRST_CAPACITY", 64)
+    g = tflite.Builder().graph()
+    x, handle = g.input("x", (100,)), g.op("VAR_HANDLE", [], (), 13, options={0: "", 1: "v"})
+    g.add("ASSIGN_VARIABLE", [handle, g.constant([1.0])], [])
+    content = g.finish(g.op("NEG", [x], (100,), name="y"), g.op("READ_VARIABLE", [handle], (1,)))
+    assert ((await (await load(content.build())).run(np.ones(100)))["y"] == -1).all()
+
+
+async def test_a_scalar_output_is_an_array(load, models):
+    assert type((await (await load(models.identity(()))).run(1)).array) is np.ndarray
+
+
+@only("onnxruntime")
+@pytest.mark.thread_only
+async def test_only_a_cost_that_follows_from_shapes_is_ever_paid_on_the_loop(load):
+    x, y, shape = onnx.value("x", (2, 2)), onnx.value("y", None), onnx.value("to", (2,), "int64")
+    expand = onnx.node("Expand", ["x", "to"], ["y"])
+    for content, expected in [
+        (onnx.build([onnx.node("Shape", ["x"], ["to"]), expand], [x], [y]), True),
+        (onnx.build([expand], [x, shape], [y]), False),
+        (onnx.identity((1,), "object"), False),
+    ]:
+        assert (await load(content))._actor.route(None).costs.may_be_brief is expected

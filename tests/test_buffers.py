@@ -9,6 +9,7 @@ from asyncedge import (
     BufferPool,
     InferenceError,
     InputError,
+    Overloaded,
     Priority,
     RequestCancelled,
     TensorBuffer,
@@ -296,6 +297,15 @@ async def test_a_buffer_of_the_wrong_length_for_a_dynamic_axis(load, models):
     model = await load(models.subtract((None,)))
     with pytest.raises(InputError, match=r"shape \(3,\).*shape \(5,\)"):
         await model.run(dict.fromkeys("ab", np.ones(3)), out={"y": TensorBuffer.allocate(5, "f4")})
+
+
+async def test_requests_let_in_beyond_a_full_queue_keep_it_full(load_fake, engine):
+    model, _ = await load_fake(engine, max_queue=1)
+    async with (gate := cell()).lock_for_write():
+        first, _ = model.submit(gate), model.submit(gate, wait=True)
+        first.cancel()
+        with pytest.raises(Overloaded):
+            model.submit(tag(1))
 
 
 async def test_a_full_queue_keeps_the_order_of_a_buffers_users(load_fake, engine):

@@ -132,6 +132,19 @@ def test_ctrl_c(runtime, host):
             child.kill()
 
 
+def test_a_native_handler_of_ctrl_c_stays_in_place():
+    code = """
+    import faulthandler, signal, asyncedge
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(signal.SIGINT)
+    asyncedge.Engine().statistics()
+    signal.raise_signal(signal.SIGINT)
+    """
+    done = python(code)
+    assert (done.returncode, "most recent call first" in done.stderr) == (0, True)
+
+
 def test_ctrl_c_on_a_plain_thread_waits_for_the_bookkeeping():
     code = """
     import signal, trio, asyncedge

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
-from asyncedge import InferenceError, InputError, LoadError, Preference, TensorBuffer
+from asyncedge import InferenceError, InputError, LoadError, Preference, TensorBuffer, scheduling
 from asyncedge._backends.tflite import capi
 from asyncedge._backends.tflite.flatbuffer import Scalar
 
@@ -253,7 +253,7 @@ async def test_with_no_cache_a_side_file_may_still_change(load, runtime, make_en
 @only("onnxruntime")
 async def test_a_model_with_a_side_file_is_read_only_once(load, runtime, make_engine, tmp_path):
     path = save_with_side_file(runtime, tmp_path, np.eye(32, dtype=np.float32))
-    model = await load(path, make_engine(cache_dir=path / "impossible"), idle_timeout=0.01)
+    model = await load(path, make_engine(cache_dir=path), idle_timeout=0.01)
     path.write_bytes(b"")
     await eventually(lambda: model.statistics().health == "unloaded")
     assert (await model.run(np.ones((1, 32)))).array.all()
@@ -384,6 +384,22 @@ async def test_only_the_fast_single_answer_takes_several_cores(load, models, pre
     await eventually(lambda: not model._actor.replicas._being_made)
     widths = {kind.threads for kind, idle in model._actor.replicas.idle.items() if idle}
     assert widths == ({1, 2} if preference == Preference.FAST_SINGLE_ANSWER else {1})
+
+
+async def test_low_power_keeps_shares_and_lent_priorities(load_fake, engine):
+    (model, fake), (reader, _) = (
+        await load_fake(engine, preference="low_power"),
+        await load_fake(engine),
+    )
+    await fake.hold(model, 0, priority=0)
+    buffer = TensorBuffer.allocate((1, 1), "float32")
+    with scheduling(group="busy"):
+        requests = [model.submit(tag(1)) for _ in range(10)]
+    requests += [model.submit(tag(2)), model.submit(tag(9), priority=900, out={"y": buffer})]
+    reader.submit(buffer, priority=0)
+    fake.release()
+    await eventually(lambda: all(request.done() for request in requests))
+    assert fake.started[:4] == [0, 9, 1, 2]
 
 
 async def test_low_power_runs_one_at_a_time_in_order_of_urgency(load_fake, engine):

@@ -295,7 +295,7 @@ async def test_a_trace(one_core, load, load_fake, models, tmp_path):
         held = await fake.hold(bulk, 1)
         async with asyncedge.Stream([-1]).map(abs, name="prepare").open() as items:
             assert [item async for item in items] == [1]
-        with scheduling(group=object()):
+        with scheduling(group=object(), label=np.int64(3)):
             requests = [model.submit(random_rows(1, 64)) for _ in range(20)]
         for request in requests:
             await request.result()
@@ -320,7 +320,7 @@ async def test_prometheus(engine, load_fake):
     await model.run(tag(0))
     await fake.hold(model, 1)
     registry = CollectorRegistry()
-    registry.register(asyncedge.PrometheusCollector(engine))
+    registry.register(collector := asyncedge.PrometheusCollector(engine))
     families = text_string_to_metric_families(generate_latest(registry).decode())
     found = {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
     assert found["asyncedge_requests_total", "completed", "cpu", name] == 1
@@ -328,6 +328,8 @@ async def test_prometheus(engine, load_fake):
     assert found["asyncedge_queued_requests", "cpu", f"{name}#2"] == 0
     assert found["asyncedge_latency_seconds", "0.5", "cpu", name] > 0
     assert found["asyncedge_busy_seconds_total", "cpu", name] > 0
+    await model.aclose()
+    assert {s.labels["model"] for s in next(collector.collect()).samples} == {f"{name}#2"}
 
 
 @stoppable_runtimes

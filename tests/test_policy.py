@@ -135,6 +135,30 @@ def test_an_idle_device_always_tries():
     assert work.expected() < 0.01
 
 
+def test_a_request_that_found_the_device_idle_is_tried_whoever_follows_it():
+    work, device = workload(), Simulation(1, lambda _: 1.0)
+    device.teach(work)
+    device.duration = lambda _: 0.001
+    ticket, _ = device.submit(work, timeout=0.01), device.submit(workload())
+    device.run()
+    assert ticket in device.finished
+
+
+def test_a_slow_first_run_does_not_shut_its_size_out_of_batches():
+    short = workload(max_rows=8)
+    long = workload(length=2, costs=short.costs)
+    device = Simulation(1, lambda _: 0.2)
+    device.submit(long)
+    device.run()
+    device.duration = lambda _: 0.001
+    device.keep_submitting(24, lambda: short)
+    device.run(1)
+    device.keep_submitting(1, lambda: long, timeout=0.1)
+    device.run(1)
+    assert not device.refused
+    assert len(device.finished) > 7 * len(device.grants)
+
+
 def test_one_slow_run_does_not_poison_an_estimate():
     estimate = Estimate()
     for sample in (5.0, 0.01, 0.01, 0.01, 0.01, 0.01, 5.0):

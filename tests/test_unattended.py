@@ -183,6 +183,18 @@ async def test_a_chain_gets_through_more_models_than_fit(three_in_room_for_two):
     assert not (await last.result()).array.any()
 
 
+async def test_a_request_that_waits_for_something_else_keeps_its_model(
+    three_in_room_for_two, monkeypatch
+):
+    _, models = await three_in_room_for_two()
+    monkeypatch.setattr(budget, "PATIENCE_SECONDS", 0)
+    async with (buffer := asyncedge.TensorBuffer.from_array(X)).lock_for_write():
+        waiting = [model.submit(buffer) for model in models[1:]]
+        with pytest.raises(LoadError, match="busy"):
+            await models[0].run(X)
+    assert [(await request.result()).array.max() for request in waiting] == [1, 2]
+
+
 RESIDENT = """
 import re, sys, trio, numpy, asyncedge
 def megabytes():

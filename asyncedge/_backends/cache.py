@@ -86,10 +86,15 @@ class Cache:
         shutil.rmtree(folder, ignore_errors=True)
         return None
 
+    def writable_folder(self) -> Path | None:
+        """The first choice for temporary files, as the system's folder is often in memory."""
+        return (
+            self.folder if os.path.isdir(self.folder) and os.access(self.folder, os.W_OK) else None
+        )
+
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A private folder. It is here if it can be, as the system's is often in memory."""
-        with _draft(self.folder if os.access(self.folder, os.W_OK) else None) as folder:
+        with _draft(self.writable_folder()) as folder:
             yield folder
 
     def _build(self, folder: Path, build: Callable[[Path], None]) -> None:

@@ -28,7 +28,7 @@ class _Slice:
 
 def write_trace(path: str | os.PathLike[str], events: Iterable[Event]) -> None:
     """Write a track for each worker, with ops nested in runs, and tracks for waits and spans."""
-    Path(path).write_text(json.dumps({"traceEvents": list(_records(list(events)))}))
+    Path(path).write_text(json.dumps({"traceEvents": list(_records(list(events)))}, default=str))
 
 
 def _microseconds(seconds: float) -> int:

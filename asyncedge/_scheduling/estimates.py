@@ -76,12 +76,16 @@ class Costs:
             return _UNKNOWN
         octave = _octave(size)
         rate = self._rates.get(octave)
-        if rate is None:
-            nearest = min(self._rates, key=lambda known: abs(known - octave))
+        if rate is None or self.doubts(rate):
+            nearest = min(self._rates, key=lambda n: (self.doubts(self._rates[n]), abs(n - octave)))
             rate = self._rates[nearest]
             if at_most and nearest > octave:
                 size = 2 ** (nearest - 1)
         return rate.value * size
+
+    def doubts(self, estimate: Estimate) -> bool:
+        """Estimates decide batches' sizes, so one that is too high might never be corrected."""
+        return self.max_rows > 1 and not estimate.is_trusted(self.measured_at)
 
     def has_samples(self) -> bool:
         return bool(self._rates)
@@ -136,7 +140,9 @@ class Workload:
         self.brief = self.quick = False
 
     def expected(self) -> float:
-        return self.narrow.value if self.narrow.samples else self.costs.predict(self.size)
+        if not self.narrow.samples or (self.pool is not None and self.costs.doubts(self.narrow)):
+            return self.costs.predict(self.size)
+        return self.narrow.value
 
     def is_known(self, now: float) -> bool:
         """Well enough to refuse a request by. One that merges is seldom timed alone.

@@ -133,9 +133,8 @@ class Scheduler:
             starved = self._starved(now) if has_slot else None
             head = starved or head
             # With no rival for the slot the device tries anyway, which also corrects its estimate.
-            if head.deadline <= now or (
-                self._line.rivals(head) >= max(self.free, 1) and self._is_hopeless(head, now, 0.0)
-            ):
+            has_rivals = head.crowd > self.slots and self._line.rivals(head) >= max(self.free, 1)
+            if head.deadline <= now or (has_rivals and self._is_hopeless(head, now, 0.0)):
                 self.remove(head)
                 self._observer.hopeless(head)
                 continue

@@ -74,7 +74,9 @@ class Budget:
         idle = [
             c
             for c in self._charges
-            if c.supervisor and c.supervisor.can_make_room() and c.owner is not charge.owner
+            if c.supervisor
+            and c.owner is not charge.owner
+            and c.supervisor.can_make_room_for(charge.owner)
         ]
         if sum(c.size for c in idle) < self._excess(charge, size, leaving_too=False):
             return

@@ -1,7 +1,7 @@
 """One request, from when it is made until it has ended and let go of its memory."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._errors import AsyncEdgeError
@@ -30,7 +30,7 @@ class Call(Ticket):
     # Most requests leave these as they are, and a class attribute costs them nothing.
     state: int = OUTSIDE
     outcome: Result | AsyncEdgeError | None = None
-    takes_room = True
+    is_beyond_room = False
     claims: Sequence[Claim] = ()
     alarm: Alarm | None = None
     job: "Job | None" = None
@@ -101,13 +101,32 @@ def results_of(
     return [binder.result(part, call.out) for part, call in zip(parts, calls, strict=True)]
 
 
+def _blockers(call: Call) -> Iterator[Call]:
+    for claim in call.claims:
+        for blocker in () if claim.granted else claim.lock.blockers(claim):
+            if isinstance(blocker.owner, Call):
+                yield blocker.owner
+
+
 def lend_priority(call: Call) -> None:
     """Make all that a blocked request waits for, directly or not, as urgent as it is."""
     lenders = [call]
     while lenders:
-        for claim in lenders.pop().claims:
-            for blocker in () if claim.granted else claim.lock.blockers(claim):
-                owner = blocker.owner
-                if isinstance(owner, Call) and owner.priority > call.priority:
-                    owner.actor.dispatcher.promote(owner, call.priority)
-                    lenders.append(owner)
+        for blocker in _blockers(lenders.pop()):
+            if blocker.priority > call.priority:
+                blocker.actor.dispatcher.promote(blocker, call.priority)
+                lenders.append(blocker)
+
+
+def waits_for(calls: Iterable[Call], identity: object) -> bool:
+    """Whether any of them waits for a buffer that a request of this model has yet to let go of."""
+    seen = set(calls)
+    unvisited = list(seen)
+    while unvisited:
+        for blocker in _blockers(unvisited.pop()):
+            if blocker.actor.identity is identity:
+                return True
+            if blocker not in seen:
+                seen.add(blocker)
+                unvisited.append(blocker)
+    return False

@@ -74,12 +74,12 @@ class Dispatcher(Observer):
             actor.door.wait(call)
         else:
             # Waiting outside, it would lose its turn at its buffers to later requests.
-            call.takes_room = not is_full
+            call.is_beyond_room = is_full
             self._admit(call)
 
     def cancel(self, call: Call, error: AsyncEdgeError | None = None) -> None:
         """End a request early, wherever it is. One that has ended stays as it is."""
-        if call.state >= COMPLETED:
+        if call not in call.actor.calls or call.state >= COMPLETED:
             return
         if call.state == OUTSIDE:
             call.actor.door.leave(call)
@@ -190,6 +190,8 @@ class Dispatcher(Observer):
 
     def promote(self, call: Call, priority: int) -> None:
         self.scheduler.promote(call, priority, call.job.grant if call.job else None)
+        if call.actor.turnstile:
+            call.actor.turnstile.promote(call)
         if self.scheduler.is_ready():
             self.crew.summon()
 
@@ -288,9 +290,11 @@ class Dispatcher(Observer):
         was_queued, is_queued = BLOCKED <= before <= WAITING, BLOCKED <= state <= WAITING
         if call.actor.listeners and not (was_queued and is_queued):
             announce(call, KINDS[state], monotonic(), call.job.facts if call.job else None)
-        if was_queued != is_queued and call.takes_room:
+        if was_queued != is_queued:
             door, priority = call.actor.door, call.own_priority
             door.inside[priority] = door.inside.get(priority, 0) + is_queued - was_queued
+            if call.is_beyond_room:
+                door.beyond[priority] += is_queued - was_queued
             if was_queued and door.outside:
                 door.let_in(priority, self._admit)
 

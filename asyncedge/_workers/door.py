@@ -1,6 +1,6 @@
 """The bound on a model's queue, and the requests that wait outside it."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,8 @@ class Door:
         self.room = room
         self._letting_in: set[int] = set()
         self.inside: dict[int, int] = {}
+        self.beyond: Counter[int] = Counter()
+        """Those inside that were let in with no room. They must not keep others out for ever."""
         self.outside: dict[int, OrderedDict[Hashable, OrderedDict[Call, None]]] = {}
 
     def is_full(self, priority: int) -> bool:
@@ -43,7 +45,7 @@ class Door:
     def _next_in(self, priority: int) -> "Call | None":
         """Groups take turns."""
         groups = self.outside.get(priority)
-        if not groups or self.is_full(priority):
+        if not groups or self.inside.get(priority, 0) - self.beyond[priority] >= self.room:
             return None
         group, calls = next(iter(groups.items()))
         groups.move_to_end(group)

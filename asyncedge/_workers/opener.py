@@ -1,6 +1,5 @@
 """Opening a model's program in its kind of worker, and again after a crash or an eviction."""
 
-import os
 import tempfile
 import weakref
 from pathlib import Path
@@ -59,9 +58,7 @@ class Opener:
         """
         source, cache = self._opening.source, self._opening.settings.cache
         if will_reopen:
-            # The system's temporary folder is often in memory.
-            folder = cache.folder if os.access(cache.folder, os.W_OK) else None
-            self._kept = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            self._kept = tempfile.TemporaryFile(dir=cache.writable_folder())  # noqa: SIM115
             weakref.finalize(self, self._kept.close)
             self._kept.write(source.content)
             self._kept.flush()

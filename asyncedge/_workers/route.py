@@ -9,7 +9,7 @@ from .._backends.protocol import Program
 from .._batching.merger import Merger
 from .._scheduling.estimates import Costs, Workload
 from .._tensors.binding import Binder, Operand
-from .._tensors.specs import Shape
+from .._tensors.specs import STRING, Shape
 
 _REMEMBERED_SHAPES = 1024
 
@@ -34,7 +34,8 @@ class Route:
         )
         self.costs.can_widen = not traits.hidden_state  # A sequence keeps to one instance.
         self.costs.can_widen &= not program.own_slots
-        self.costs.may_be_brief &= not traits.is_remote
+        takes_text = any(spec.dtype == STRING for spec in self.signature.inputs.values())
+        self.costs.may_be_brief &= not (traits.is_remote or takes_text)  # A shape hides its length.
         self._workloads: dict[tuple[Shape, ...], Workload] = {}
 
     def workload(self, inputs: list[Operand]) -> Workload:

@@ -11,7 +11,7 @@ from .._loop import Waiter
 from .._monitor import monitor
 from .._profiling.events import Health, HealthEvent
 from .budget import Budget
-from .call import Call
+from .call import Call, waits_for
 from .loading import Loaded
 from .opening import Interrupter
 from .statistics import BLOCKED
@@ -90,10 +90,15 @@ class Supervisor:
         actor = self._actor
         return self.is_serving and not (actor.closed or actor.is_in_use())
 
-    def can_make_room(self) -> bool:
-        """Requests that wait for buffers may be waiting for the very model that needs the room."""
+    def can_make_room_for(self, identity: object) -> bool:
+        """If it is idle, or can do nothing until that model has run."""
         actor = self._actor
-        return self.is_serving and not (actor.closed or actor.is_in_use(blocked_too=False))
+        return self.is_idle() or (
+            self.is_serving
+            and actor is actor.identity.actor
+            and not (actor.closed or actor.is_in_use(blocked_too=False))
+            and waits_for(actor.calls, identity)
+        )
 
     def note_quiet(self) -> None:
         """The actor has no request, job or sequence left."""

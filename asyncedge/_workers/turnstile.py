@@ -1,43 +1,64 @@
 """Holding a low-power model to one run's worth of requests at a time."""
 
-from bisect import bisect_left, insort
+import math
 from collections.abc import Callable
+from time import monotonic
+from typing import cast
 
+from .._scheduling.line import Ticket
+from .._scheduling.scheduler import Grant, Observer, Scheduler
 from .call import Call
 
 
+class _Place(Ticket):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.workload, call.priority, call.group, math.inf, call.due)
+        self.pool = None
+        self.call = call
+
+
 class Turnstile:
-    """A request that is more urgent than all those inside goes straight through."""
+    """Requests pass in a device's order. One more urgent than all inside goes straight through."""
 
     def __init__(self, room: int, on_pass: Callable[[Call], None]) -> None:
-        self._room = room
+        self._scheduler = Scheduler(room, Observer(), preemptive=False)
         self._on_pass = on_pass
-        self._inside: set[Call] = set()
-        self._ranks: dict[Call, tuple[int, float, int, Call]] = {}
-        self._line: list[tuple[int, float, int, Call]] = []
+        self._inside: dict[Call, Grant | None] = {}
+        self._waiting: dict[Call, _Place] = {}
         self._is_turning = False
 
     def lets_in(self, call: Call) -> bool:
-        if (
-            call in self._inside
-            or (not self._line and len(self._inside) < self._room)
-            or all(call.priority < other.priority for other in self._inside)
-        ):
-            self._inside.add(call)
+        if call in self._inside:
             return True
-        self._ranks[call] = (call.priority, call.due, call.id, call)
-        insort(self._line, self._ranks[call])
-        return False
+        has_room = len(self._inside) < self._scheduler.slots and not self._waiting
+        if not has_room and all(call.priority < other.priority for other in self._inside):
+            self._inside[call] = None
+            return True
+        self._waiting[call] = _Place(call)
+        self._scheduler.add(self._waiting[call], monotonic())
+        return bool(has_room and self._next_in())
+
+    def promote(self, call: Call) -> None:
+        if place := self._waiting.get(call):
+            self._scheduler.promote(place, call.priority, None)
 
     def leave(self, call: Call) -> None:
-        self._inside.discard(call)
-        if rank := self._ranks.pop(call, None):
-            del self._line[bisect_left(self._line, rank)]
+        if grant := self._inside.pop(call, None):
+            self._scheduler.finish(grant, grant.expected, monotonic(), completed=False)
+        if place := self._waiting.pop(call, None):
+            self._scheduler.remove(place)
         if not self._is_turning:  # One that passes may be refused, and leave at once.
             self._is_turning = True
-            while self._line and len(self._inside) < self._room:
-                *_, passing = self._line.pop(0)
-                del self._ranks[passing]
-                self._inside.add(passing)
+            while passing := self._next_in():
                 self._on_pass(passing)
             self._is_turning = False
+
+    def _next_in(self) -> Call | None:
+        has_room = len(self._inside) < self._scheduler.slots
+        grant = self._scheduler.take(monotonic()) if has_room else None
+        if grant is None:
+            return None
+        call = cast(_Place, grant.tickets[0]).call
+        del self._waiting[call]
+        self._inside[call] = grant
+        return call

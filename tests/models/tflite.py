@@ -9,10 +9,11 @@ from asyncedge._tensors.types import element_type
 _TYPE_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _OPTION_TYPES = {
     "CONV_2D": 1, "FULLY_CONNECTED": 8, "CONCATENATION": 10, "MEAN": 27, "SHAPE": 55,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": 71, "WHILE": 93, "CALL_ONCE": 103, "VAR_HANDLE": 111,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": 71, "IF": 92, "WHILE": 93, "CALL_ONCE": 103, "VAR_HANDLE": 111,
 }  # fmt: skip
 RELU = {0: Scalar(1, "Int8")}
 INT32 = {0: Scalar(2, "Int8")}
+SUBGRAPHS_1_AND_2 = {0: Scalar(1), 1: Scalar(2)}
 KEEP_DIMS = {0: Scalar(1, "Int8")}
 
 
@@ -189,7 +190,7 @@ def count_to():
     main, condition, body = builder.graph(), builder.graph(), builder.graph()
     outputs = [main.tensor((), "int64", "y"), main.tensor((), "int64")]
     state = [main.constant(0, "int64"), main.input("n", (), "int64")]
-    main.add("WHILE", state, outputs, {0: Scalar(1), 1: Scalar(2)})
+    main.add("WHILE", state, outputs, SUBGRAPHS_1_AND_2)
     i, n = condition.input("i", (), "int64"), condition.input("n", (), "int64")
     condition.finish(condition.op("LESS", [i, n], (), "bool"))
     i, n = body.input("i", (), "int64"), body.input("n", (), "int64")

@@ -14,15 +14,21 @@ from .values import ELEMENT_TYPES
 
 _MAX_NESTING = 32
 
-_LOOPS_OR_VALUE_SHAPED = {
-    "Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "SequenceMap", "Unique",
+_COST_BY_VALUE = {
+    "Compress", "If", "ImageDecoder", "Loop", "MaxRoiPool", "NonMaxSuppression", "NonZero",
+    "RoiAlign", "Scan", "SequenceMap", "Unique",
 }  # fmt: skip
-# The ops whose cost can be any amount when these operands are not constant.
+# The ops whose cost, or that of later ones, can be any amount unless these operands are settled.
 _SIZING_OPERANDS = {
-    "ConstantOfShape": slice(None),
-    "Range": slice(None),
     **dict.fromkeys(
-        ["DFT", "Expand", "OneHot", "Pad", "Resize", "STFT", "Slice", "Tile", "Upsample"],
+        "BlackmanWindow ConstantOfShape HammingWindow HannWindow MelWeightMatrix Range".split(),  # noqa: SIM905
+        slice(None),
+    ),
+    **dict.fromkeys(
+        """
+        AffineGrid CenterCropPad Col2Im DFT Expand MaxUnpool OneHot Pad Reshape Resize STFT Slice
+        Split Tile TopK Unsqueeze Upsample
+        """.split(),  # noqa: SIM905
         slice(1, None),
     ),
 }
@@ -88,14 +94,15 @@ def read_graph(content: bytes) -> Graph:
 def _visit_graph(message: memoryview, graph: Graph, depth: int) -> None:
     if depth > _MAX_NESTING:
         raise damaged(f"its graphs nest more than {_MAX_NESTING} deep")
-    constants = {"", *texts(message, _Graph.INITIALIZER, _Tensor.NAME)}
+    # The values that follow from the input shapes alone.
+    settled = {"", *texts(message, _Graph.INITIALIZER, _Tensor.NAME)}
     for tensor in find(message, _Graph.INITIALIZER):
         graph.side_files.update(_side_files(tensor))
     for node in find(message, _Graph.NODE):
-        _visit_node(node, graph, constants, depth)
+        _visit_node(node, graph, settled, depth)
 
 
-def _visit_node(node: memoryview, graph: Graph, constants: set[str], depth: int) -> None:
+def _visit_node(node: memoryview, graph: Graph, settled: set[str], depth: int) -> None:
     parts: dict[int, list[memoryview]] = {}
     for number, value in fields(node):
         parts.setdefault(number, []).append(value)
@@ -105,12 +112,13 @@ def _visit_node(node: memoryview, graph: Graph, constants: set[str], depth: int)
 
     op_type = "".join(words(_Node.OP_TYPE))
     graph.op_types.add(op_type)
-    if op_type == "Constant":
-        constants.update(words(_Node.OUTPUT))
+    is_random = op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+    if op_type in ("Shape", "Size") or (settled.issuperset(words(_Node.INPUT)) and not is_random):
+        settled.update(words(_Node.OUTPUT))
     if (
-        op_type in _LOOPS_OR_VALUE_SHAPED
+        op_type in _COST_BY_VALUE
         or "".join(words(_Node.DOMAIN)) not in ("", "ai.onnx", "ai.onnx.ml")
-        or not constants.issuperset(words(_Node.INPUT)[_SIZING_OPERANDS.get(op_type, slice(0))])
+        or not settled.issuperset(words(_Node.INPUT)[_SIZING_OPERANDS.get(op_type, slice(0))])
     ):
         graph.predictable = False
     for attribute in parts.get(_Node.ATTRIBUTE, ()):

@@ -1,12 +1,12 @@
 """What follows from a .tflite graph's ops: state, cost, and shapes that depend on values."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import attrs
 
 from ..._errors import LoadError
-from ..._tensors.specs import STRING, Shape, Signature
+from ..._tensors.specs import STRING, Array, Shape, Signature, TensorSpec
 from ..protocol import OpenShape, Traits
 from .graph import Entry, Graph, Operator, Subgraph
 from .schema import ELEMENT_TYPES, OperatorField
@@ -47,6 +47,12 @@ _BUILT_IN_CUSTOM_OPS = _XNNPACK_CUSTOM_OPS | {
     "aeq.hadamard_rotation",
 }  # fmt: skip
 
+_PACKING = {
+    "BATCH_MATMUL", "CONV_2D", "Convolution2DTransposeBias", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED",
+    "TRANSPOSE_CONV",
+}  # fmt: skip
+_UNPACKING = ("DENSIFY", "DEQUANTIZE")
+
 
 def _shapes_by_value(op: Operator, subgraph: Subgraph) -> bool:
     if op.is_custom:
@@ -71,7 +77,7 @@ def value_shaped_tensors(subgraph: Subgraph) -> set[int]:
     return found
 
 
-def value_shaped_outputs(entry: Entry, graph: Graph) -> list[bool]:
+def has_dynamic_tensors(entry: Entry, graph: Graph) -> bool:
     """The runtime stops preparing ops at the first dynamic tensor, and a string is one too.
 
     Any later output then has its old shape until the run. A delegate may change which are later.
@@ -79,18 +85,47 @@ def value_shaped_outputs(entry: Entry, graph: Graph) -> list[bool]:
     subgraph = graph.subgraphs[entry.subgraph]
     written = (subgraph.tensors[i] for op in subgraph.operators for i in op.outputs if i >= 0)
     makes_strings = any(ELEMENT_TYPES.get(tensor.type) == STRING.name for tensor in written)
-    return [makes_strings or bool(value_shaped_tensors(subgraph))] * len(entry.outputs)
+    return makes_strings or bool(value_shaped_tensors(subgraph))
 
 
-def knowable(
-    allocated: list[Shape], signature: Signature, value_shaped: list[bool]
-) -> list[OpenShape | None]:
-    """Output shapes after an allocation, which leaves those that depend on values as they were."""
-    specs = signature.outputs.values()
-    return [
-        spec.shape if unknown else shape
-        for spec, shape, unknown in zip(specs, allocated, value_shaped, strict=True)
-    ]
+def shapes_in_the_file(declared: Signature, shapes: Sequence[Shape]) -> list[OpenShape | None]:
+    """What the file says of the outputs, which no longer holds once a fixed axis is resized."""
+    outputs = [spec.shape for spec in declared.outputs.values()]
+    if all(map(TensorSpec.admits, declared.inputs.values(), shapes)):
+        return outputs
+    return [shape and (None,) * len(shape) for shape in outputs]
+
+
+def has_control_flow(graph: Graph) -> bool:
+    """After a failure these kernels keep stale shapes, which only a new instance forgets."""
+    return any(op.name in ("IF", "WHILE") for sub in graph.subgraphs for op in sub.operators)
+
+
+def spoils(inputs: Sequence[Array], traits: Traits) -> bool:
+    """An empty tensor makes control flow's next run fail. Hidden state is worth that risk."""
+    return not traits.hidden_state and any(0 in array.shape for array in inputs)
+
+
+def packs_weights_two_ways(graph: Graph) -> bool:
+    """XNNPACK's cache finds packed weights by their buffer, whatever else was packed into them."""
+    ways: dict[int, object] = {}
+    for subgraph in graph.subgraphs:
+        tensors = subgraph.tensors
+        unpacked = {op.outputs: op.inputs for op in subgraph.operators if op.name in _UNPACKING}
+        for op in subgraph.operators:
+            if op.name in _PACKING and len(op.inputs) > 1:
+                stored = op.inputs[1:2]
+                for _ in _UNPACKING:
+                    stored = unpacked.get(stored, stored)
+                if not (stored and tensors[stored[0]].is_constant):
+                    continue
+                weights, way = tensors[stored[0]], object()
+                if op.name == "FULLY_CONNECTED":  # Signatures of one model often share these.
+                    around = [tensors[i] for i in (op.inputs[0], *op.outputs)]
+                    way = weights.shape, [(t.type, t.quantization) for t in (weights, *around)]
+                if ways.setdefault(weights.buffer, way) != way:
+                    return True
+    return False
 
 
 def tensors_written_in_place(subgraph: Subgraph) -> set[int]:
@@ -176,7 +211,7 @@ def estimated_cost(op: Operator, subgraph: Subgraph, dynamic_length: int) -> int
         declared = subgraph.tensors[index].declared_shape
         return [dynamic_length if size is None else size for size in declared[:8]]
 
-    if op.name in ("DEQUANTIZE", "DENSIFY"):  # Of weights, which XNNPACK unpacks when compiling.
+    if op.name in _UNPACKING:  # Of weights, which XNNPACK unpacks when compiling.
         return 0
     elements = max((math.prod(shape(i)) for i in op.outputs if i >= 0), default=0)
     first, second = (*map(shape, op.inputs[:2]), [], [])[:2]

@@ -38,6 +38,20 @@ class Tensor:
     is_variable: bool
 
     @property
+    def buffer(self) -> int:
+        return self.table.scalar(TensorField.BUFFER, "I")
+
+    @property
+    def quantization(self) -> Quantization | None:
+        table = self.table.table(TensorField.QUANTIZATION)
+        if table is None or not any(scales := table.numbers(QuantizationField.SCALE, "f")):
+            return None
+        zero_points = table.numbers(QuantizationField.ZERO_POINT, "q") or (0,)
+        if len(scales) == 1:
+            return Quantization(scales[0], zero_points[0])
+        return Quantization(scales, zero_points, table.scalar(QuantizationField.AXIS, "i"))
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         if self.type not in ELEMENT_TYPES:
             name = self.table.text(TensorField.NAME)
@@ -221,16 +235,6 @@ def _specs(named: list[tuple[str, int]], subgraph: Subgraph, role: str) -> list[
             name += "_"
         tensor = _item(subgraph.tensors, index, "tensor")
         dtype = tensor.dtype
-        quantization = _quantization(tensor) if kind_of(dtype) == "i" else None
+        quantization = tensor.quantization if kind_of(dtype) == "i" else None
         specs[name] = TensorSpec(name, dtype, tensor.declared_shape, quantization)
     return list(specs.values())
-
-
-def _quantization(tensor: Tensor) -> Quantization | None:
-    table = tensor.table.table(TensorField.QUANTIZATION)
-    if table is None or not any(scales := table.numbers(QuantizationField.SCALE, "f")):
-        return None
-    zero_points = table.numbers(QuantizationField.ZERO_POINT, "q") or (0,)
-    if len(scales) == 1:
-        return Quantization(scales[0], zero_points[0])
-    return Quantization(scales, zero_points, table.scalar(QuantizationField.AXIS, "i"))

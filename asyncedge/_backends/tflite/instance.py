@@ -53,14 +53,15 @@ class LiteRtInstance(Instance):
                 "SetCompiledModelCancellationFunction", compiled, self._stop_flag, strlen
             )
             self.ports = [
-                Ports(compiled, signature, value_shaped)
+                Ports(compiled, signature, is_dynamic)
                 if program.on_cpu
                 else DevicePorts(compiled, signature, program.environment, program.home)
-                for signature, value_shaped in zip(
-                    program.signatures, program.value_shaped, strict=True
+                for signature, is_dynamic in zip(
+                    program.signatures, program.is_dynamic, strict=True
                 )
             ]
         self._annotations: list[dict[str, str]] = [{} for _ in self.ports]
+        self._is_spoiled = False
         self._profiler = None
         if self._recipe[1]:
             self._profiler = Profiler(compiled, variant.names, program.device.provider)
@@ -112,7 +113,9 @@ class LiteRtInstance(Instance):
             raise InferenceError(self._take_errors(signature) or str(failure)) from None
         except MemoryError as error:
             raise self._out_of_memory(error) from None
-        return analysis.knowable(allocated, signature, self._program.value_shaped[signature.index])
+        if self._program.is_dynamic[signature.index]:
+            return analysis.shapes_in_the_file(self._program.signatures[signature.index], shapes)
+        return [*allocated]
 
     def run(
         self,
@@ -122,6 +125,9 @@ class LiteRtInstance(Instance):
         priority: int = 0,
         options: Mapping[str, object] | None = None,
     ) -> list[Array]:
+        if self._is_spoiled:
+            self.reset()
+        self._is_spoiled = self._program.has_control_flow  # Until this run has ended well.
         index = signature.index
         ports = self.ports[index]
         if self._program.annotations[index] != self._annotations[index]:
@@ -138,6 +144,8 @@ class LiteRtInstance(Instance):
                     if self._kernel_failures:
                         raise InferenceError(self._take_errors(signature))
                     self.ran_asynchronously = ports.ran_asynchronously
+                    if self._is_spoiled:
+                        self._is_spoiled = analysis.spoils(inputs, self._program.traits)
                     return outputs
                 except (OutputOutgrown, capi.Failure) as failure:
                     self._refuse_retry(failure, signature)

@@ -69,6 +69,7 @@ class _InterpreterProgram(Program):
         else:
             analysis.refuse_unknown_ops(graph)
         self.traits = attrs.evolve(traits, predictable=traits.predictable and not self._delegates)
+        self.has_control_flow = analysis.has_control_flow(graph)
         # `reset_all_variables` reaches only the first subgraph's variable tensors.
         self.resets_in_place = not (
             analysis.assigns_variables(graph)
@@ -113,6 +114,7 @@ class _InterpreterInstance(Instance):
         self._interpreter = self._program.compile(self._threads)
         self._shapes: list[Shape] | None = None
         self._log = ""
+        self._is_spoiled = False
 
     def _runner(self, entry: Entry) -> Any:
         """The only way beyond the first subgraph. While one exists, the first cannot be run."""
@@ -132,15 +134,17 @@ class _InterpreterInstance(Instance):
     ) -> list[OpenShape | None]:
         graph = self._program.graph
         entry = graph.entries[signature.index]
+        in_the_file = analysis.shapes_in_the_file(self._program.signatures[signature.index], shapes)
         if entry.subgraph:  # A runner resizes only as part of a run.
-            return super().output_shapes(signature, shapes)
+            return in_the_file
         try:
             with self._program.turn:
                 self._resize(entry, list(shapes))
         except (MemoryError, RuntimeError, ValueError) as error:
             raise self._failure(error) from None
-        value_shaped = analysis.value_shaped_outputs(entry, graph)
-        return analysis.knowable(self.allocated(entry), signature, value_shaped)
+        return (
+            in_the_file if analysis.has_dynamic_tensors(entry, graph) else [*self.allocated(entry)]
+        )
 
     def _resize(self, entry: Entry, shapes: list[Shape]) -> None:
         self._shapes = None  # After a failure here, the next run starts afresh.
@@ -159,15 +163,22 @@ class _InterpreterInstance(Instance):
         options: Mapping[str, object] | None = None,
     ) -> list[Array]:
         inputs = [_strings(array) if array.dtype == STRING else array for array in inputs]
+        if self._is_spoiled:
+            self._compile()
+        self._is_spoiled = self._program.has_control_flow  # Until this run has ended well.
         try:
             entry = self._program.graph.entries[signature.index]
             with self._program.turn:
-                if not entry.subgraph:
-                    return self._invoke(entry, inputs)
-                outputs = self._runner(entry)(**dict(zip(signature.inputs, inputs, strict=True)))
-            return [outputs[name] for name in signature.outputs]
+                if entry.subgraph:
+                    named = self._runner(entry)(**dict(zip(signature.inputs, inputs, strict=True)))
+                    outputs = [named[name] for name in signature.outputs]
+                else:
+                    outputs = self._invoke(entry, inputs)
         except (MemoryError, RuntimeError, ValueError) as error:
             raise self._failure(error) from None
+        if self._is_spoiled:
+            self._is_spoiled = analysis.spoils(inputs, self._program.traits)
+        return [*map(np.asarray, outputs)]  # It gives NumPy scalars for tensors with no axes.
 
     def _failure(self, error: Exception) -> InferenceError:
         if isinstance(error, MemoryError):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import re
 import shutil
 import tempfile
@@ -110,7 +111,8 @@ class LiteRtProgram(Program):
             # XNNPACK would take another model's packed weights without complaint.
             digest = hashlib.sha256(self._plain.patched.content.data).hexdigest()
             key = [self.runtime, library.version, digest, repr(self._options), repr(self.device)]
-            self._entry = settings.cache.fetch(key, self._fill_cache)
+            may_cache = not (self.on_cpu and analysis.packs_weights_two_ways(graph))
+            self._entry = settings.cache.fetch(key, self._fill_cache) if may_cache else None
             if self._entry:
                 resources.callback(self._entry.close)
             self.resident_bytes = 2 * len(content)  # The file, and XNNPACK's packed copy.
@@ -144,7 +146,8 @@ class LiteRtProgram(Program):
         )
         self.signatures = [entry.signature for entry in graph.entries]
         self.annotations = [{} for _ in graph.entries]
-        self.value_shaped = [analysis.value_shaped_outputs(entry, graph) for entry in graph.entries]
+        self.is_dynamic = [analysis.has_dynamic_tensors(entry, graph) for entry in graph.entries]
+        self.has_control_flow = analysis.has_control_flow(graph)
         self._subgraphs = [entry.subgraph for entry in graph.entries]
         types = {
             spec.dtype
@@ -167,9 +170,9 @@ class LiteRtProgram(Program):
                 probe.compiled, self.device, graph.op_count, added
             )
             if any(
-                None in (spec.shape or ()) and unknown
-                for signature, flags in zip(self.signatures, self.value_shaped, strict=True)
-                for spec, unknown in zip(signature.outputs.values(), flags, strict=True)
+                None in (spec.shape or ())
+                for signature in itertools.compress(self.signatures, self.is_dynamic)
+                for spec in signature.outputs.values()
             ):
                 raise DeviceError("outputs whose shape depends on values stay on the CPU")
 

@@ -4,7 +4,7 @@ import math
 import mmap
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_bool, c_int32, c_size_t, c_void_p
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -134,17 +134,11 @@ class BasePorts:
 class Ports(BasePorts):
     """On the CPU, where kernels read and write the callers' own arrays."""
 
-    def __init__(
-        self, compiled: c_void_p, signature: Signature, value_shaped: Sequence[bool]
-    ) -> None:
+    def __init__(self, compiled: c_void_p, signature: Signature, is_dynamic: bool) -> None:
         super().__init__(compiled, signature)
         self._inputs = [_Port(self.library, spec.dtype) for spec in signature.inputs.values()]
         self._outputs = [_Port(self.library, spec.dtype) for spec in signature.outputs.values()]
-        self._open_ended = [
-            port
-            for port, unknown in zip(self._outputs, value_shaped, strict=True)
-            if unknown or port.codec
-        ]
+        self._open_ended = [port for port in self._outputs if is_dynamic or port.codec]
         for port in self._open_ended:
             port.reserve(_FIRST_CAPACITY)
         self._all_staged = False
@@ -160,6 +154,8 @@ class Ports(BasePorts):
         ):
             if port not in self._open_ended:
                 port.reshape(shape)
+            elif (size := math.prod(shape) * port.dtype.itemsize) > len(cast(Array, port.staging)):
+                port.reserve(size)
         self._bind_staging()
         self._all_staged = not self._open_ended and all(
             port.staging is not None for port in (*self._inputs, *self._outputs)

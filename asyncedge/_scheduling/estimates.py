@@ -35,8 +35,9 @@ class Estimate:
         if sample < self.value / 2:
             self.value = 1.5 * sample if self.samples else sample
         else:
-            self.value += (min(sample, 2 * self.value) - self.value) / 4
-        self.best = min(self.best, sample)
+            self.value += (sample - self.value if sample < 2 * self.value else self.value) / 4
+        if sample < self.best:
+            self.best = sample
         self.samples += 1
         self.measured_at = now
 
@@ -58,17 +59,19 @@ class Costs:
         self.max_rows = max_rows
         self.can_widen = True
         self.best_rate = 0.0
+        """In seconds per element, for a signature that has batches."""
         self.measured_at = -math.inf
         # Seconds per element, by the size's octave.
         self._rates: dict[int, Estimate] = {}
 
     def observe(self, size: int, seconds: float, now: float) -> None:
-        rate = self._rates.get(_octave(size))
+        rate = self._rates.get(octave := _octave(size))
         if rate is None:
-            rate = self._rates[_octave(size)] = Estimate()
+            rate = self._rates[octave] = Estimate()
         rate.observe(seconds / size, now)
         self.measured_at = now
-        self.best_rate = min([rate.value for rate in self._rates.values()])
+        if self.max_rows > 1:
+            self.best_rate = min([rate.value for rate in self._rates.values()])
 
     def predict(self, size: int, *, at_most: bool = False) -> float:
         """With `at_most`, a run is not assumed to be quicker than the smallest seen."""

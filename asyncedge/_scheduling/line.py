@@ -85,6 +85,8 @@ class Line:
         if lane.turn is None:
             if not level.turns:
                 insort(self.priorities, ticket.priority)
+            elif len(level.turns) == 1:  # A lane that is alone is not kept in its place.
+                self._queue_up(level, level.turns.pop()[2])
             lane.served = max(lane.served, level.clock)
             self._queue_up(level, lane)
         rank = (ticket.due, ticket.arrival, ticket)
@@ -123,14 +125,15 @@ class Line:
 
     def first(self) -> Ticket:
         level = self._levels[self.priorities[0]]
-        level.clock, _, lane = level.turns[0]
+        lane = level.turns[0][2]
+        level.clock = lane.served
         return lane.tickets[0][2]
 
     def charge(self, priority: int, group: Hashable, seconds: float) -> None:
         level = self._levels[priority]
         lane = level.lane(group)
         lane.served += seconds
-        if lane.turn:
+        if lane.turn and len(level.turns) > 1:
             self._step_out(level, lane)
             self._queue_up(level, lane)
 

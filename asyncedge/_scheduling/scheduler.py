@@ -24,8 +24,9 @@ class Grant:
     """Leave to make one native run."""
 
     __slots__ = (
-        "charges",
+        "charged_at",
         "expected",
+        "members",
         "niceness",
         "preempted",
         "priority",
@@ -36,7 +37,7 @@ class Grant:
 
     def __init__(self, tickets: list[Ticket], size: int, expected: float) -> None:
         self.tickets = tickets
-        self.priority = tickets[0].priority
+        self.priority = self.charged_at = tickets[0].priority
         self.size = size
         self.expected = expected
         self.width = 1
@@ -45,7 +46,8 @@ class Grant:
         """Above 0, run it on a thread that gives way to others."""
         self.preempted = False
         """It has lost its slots, and gets only the time that others leave."""
-        self.charges: dict[tuple[int, Hashable], float] = {}
+        self.members: dict[Hashable, int] = {}
+        """How many of its tickets each group has."""
 
 
 class Observer:
@@ -155,8 +157,7 @@ class Scheduler:
         else:
             self.running.remove(grant)
             self.free += grant.width
-        for (priority, group), share in grant.charges.items():
-            self._line.charge(priority, group, share * (seconds * grant.width - grant.expected))
+        self._charge(grant, seconds * grant.width - grant.expected)
         # A run that was cut short still shows an estimate to be too low.
         if seconds > 0 and (completed or seconds > grant.expected):
             work = grant.tickets[0].workload
@@ -196,17 +197,20 @@ class Scheduler:
             self._leave(ticket)
         alone = len(tickets) == 1
         grant = Grant(tickets, size, work.expected() if alone else work.costs.predict(size))
-        if alone and self.free > 1 and not work.brief:
+        if alone and self.free > 1 and not work.quick:
             grant.width = self._width(head, now)
         if may_yield and self._expects_more_urgent(head.priority, now):
             grant.niceness = _niceness(grant)
-        groups = [ticket.group for ticket in tickets]
-        grant.charges = {(head.priority, g): groups.count(g) / len(groups) for g in set(groups)}
-        for (priority, group), share in grant.charges.items():
-            self._line.charge(priority, group, share * grant.expected)
+        for ticket in tickets:
+            grant.members[ticket.group] = grant.members.get(ticket.group, 0) + 1
+        self._charge(grant, grant.expected)
         self.free -= grant.width
         self.running.append(grant)
         return grant
+
+    def _charge(self, grant: Grant, seconds: float) -> None:
+        for group, count in grant.members.items():
+            self._line.charge(grant.charged_at, group, seconds * count / len(grant.tickets))
 
     def _width(self, ticket: Ticket, now: float) -> int:
         """Share the slots among those who want them. Halving keeps the kinds of instance few."""
@@ -286,7 +290,10 @@ class Scheduler:
         )
 
     def _has_seen_more_urgent(self, priority: int, since: float) -> bool:
-        return any(other < priority and seen > since for other, seen in self._last_seen.items())
+        for other, seen in self._last_seen.items():  # noqa: SIM110 - `any` would triple the cost
+            if other < priority and seen > since:
+                return True
+        return False
 
     def _note_timeout(self, ticket: Ticket, now: float) -> None:
         tightest, seen = self._tightest.get(ticket.priority, (math.inf, now))

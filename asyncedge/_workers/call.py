@@ -90,12 +90,11 @@ def results_of(
     """Serve one request, or several of one pool, with a single `run(inputs, out)`."""
     first = calls[0]
     binder, merger = first.route.binder, first.route.merger
-    inputs: list[Any] = [
-        binder.arrays(call.inputs, len(calls) == 1) if call.reads else call.inputs for call in calls
-    ]
     if merger is None or len(calls) == 1:
-        outputs = run(inputs[0], binder.targets(first.out) if first.out else None)
+        own: list[Any] = binder.arrays(first.inputs, True) if first.reads else first.inputs
+        outputs = run(own, binder.targets(first.out) if first.out else None)
         return [binder.result(outputs, first.out)]
+    inputs: list[Any] = [binder.arrays(c.inputs) if c.reads else c.inputs for c in calls]
     extents = [call.workload.extent for call in calls]
     parts = merger.split(run(merger.merge(inputs, extents), None), extents)
     return [binder.result(part, call.out) for part, call in zip(parts, calls, strict=True)]

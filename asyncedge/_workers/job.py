@@ -9,6 +9,7 @@ from .. import _platform
 from .._backends.protocol import Kind
 from .._errors import AsyncEdgeError, InferenceError, LoadError, Starved, no_memory
 from .._monitor import monitor
+from .._profiling.channel import Subscription
 from .._scheduling.scheduler import Grant
 from .._tensors.binding import Result
 from .._tensors.specs import Array
@@ -23,23 +24,29 @@ _WORTH_A_CORE = 1e-3
 
 
 class Job:
+    # Most jobs leave these as they are, and a class attribute costs them nothing.
+    is_hung = stopped = starved = False
+    seconds = 0.0
+    kind = NARROW
+    op_listeners: Sequence[Subscription] = ()
+    results: Sequence[Result] = ()
+    error: AsyncEdgeError | None = None
+
     def __init__(self, grant: Grant, worker: int, now: float) -> None:
         """Inside the monitor."""
         self.grant = grant
-        self.calls = cast(list[Call], grant.tickets)
+        self.calls = cast("list[Call]", grant.tickets)
         self.actor = self.calls[0].actor
         self.niceness = grant.niceness * _platform.CAN_LOWER_THREADS
         assert self.actor.replicas.program is not None
         self.program = self.actor.replicas.program
         self.hung_at = now + self.actor.identity.recipe.watchdog
-        self.is_hung = False
         self.seat = self.calls[0].seat
         self.continues = bool(self.seat and self.seat.replica)
         self.facts = (now, len(self.calls), worker)
         # A sequence's hidden state cannot move to a profiled instance.
-        listeners = () if self.seat else self.actor.op_profiles.listeners
-        self.op_listeners = [listener for listener in listeners if listener.samples_this_run()]
-        self.kind = NARROW
+        if (listeners := self.actor.op_profiles.listeners) and not self.seat:
+            self.op_listeners = [listener for listener in listeners if listener.samples_this_run()]
         if grant.width > 1 or self.op_listeners:
             self.kind = Kind(
                 grant.width, self.niceness * (grant.width > 1), bool(self.op_listeners)
@@ -51,11 +58,6 @@ class Job:
         if self.seat:
             self.seat.runs += 1
         self.wanted_by = len(self.calls)
-        self.stopped = False
-        self.starved = False
-        self.seconds = 0.0
-        self.results: list[Result] = []
-        self.error: AsyncEdgeError | None = None
 
     def _stay_narrow_unless_prepared(self) -> None:
         """Making an instance with more threads takes far longer than they would save this run."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,7 +21,7 @@ _WINDOW_OPS = 3000
 
 
 class ProfiledRun(NamedTuple):
-    listeners: list[Subscription]
+    listeners: Sequence[Subscription]
     request_ids: tuple[int, ...]
     worker: int
     ended_at: float

@@ -1,4 +1,4 @@
-"""Buffers, sequences, the cache, preferences and events."""
+"""Short runs, buffers, sequences, the cache, preferences and events."""
 
 import os
 import tempfile
@@ -202,7 +202,17 @@ def request_events(runtime):
     return race
 
 
+def short_runs(runtime, callers):
+    """Too long for every caller to make its own, and too short to hide a hand-off."""
+    subject = subjects.dense(runtime)
+    servers = peers.ours() | peers.unbatched([(subjects.CORES, 1)])
+    title = f"{subject.duration} dense model on {runtime}, no batching, {callers} at a time"
+    contenders = peers.measuring(loads.callers(callers), subject, servers)
+    return compare(title, contenders, tune=by_rate, seconds=0.25)
+
+
 BENCHMARKS = [
+    *(partial(short_runs, runtime, callers) for runtime in RUNTIMES for callers in (1, 64)),
     *(
         partial(f, runtime)
         for f in (chain_of_buffers, loading, request_events)

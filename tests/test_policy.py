@@ -159,6 +159,18 @@ def test_a_slow_first_run_does_not_shut_its_size_out_of_batches():
     assert len(device.finished) > 7 * len(device.grants)
 
 
+def test_cheap_runs_pass_a_full_device_in_bursts_but_not_in_floods():
+    cheap, device = workload(), Simulation(1, lambda _: 100e-6)
+    device.teach(cheap)
+    device.duration = lambda _: 10.0
+    device.submit(workload())
+    device.run(1)
+    ticket, lets_pass = Ticket(cheap, 500, None, math.inf, math.inf), device.scheduler.lets_pass
+    assert all(lets_pass(ticket, 1.0) for _ in range(8))
+    passed = sum(lets_pass(ticket, 2 + n * 100e-6) for n in range(10_000))
+    assert passed * 100e-6 == pytest.approx(0.05, rel=0.1)
+
+
 def test_one_slow_run_does_not_poison_an_estimate():
     estimate = Estimate()
     for sample in (5.0, 0.01, 0.01, 0.01, 0.01, 0.01, 5.0):

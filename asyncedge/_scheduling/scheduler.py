@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable
 
 from .batches import Pools
-from .estimates import MARGIN, STALE
+from .estimates import BRIEF, MARGIN, STALE
 from .line import Line, Ticket
 from .terms import Priority
 
@@ -18,6 +18,8 @@ _LONGEST_UNYIELDING_BATCH = 10e-3
 _MAX_PREEMPTED_PER_SLOT = 4
 # For this long after a refusal, a device counts as overloaded.
 _OVERLOAD = 1.0
+# The share of a core for runs that pass a full device, and for how long it can be saved up.
+_PASSING_SHARE, _PASSING_BURST = 0.05, 0.02
 
 
 class Grant:
@@ -77,7 +79,7 @@ class Scheduler:
         self._last_seen: dict[int, float] = {}
         self._tightest: dict[int, tuple[float, float]] = {}
         self._passed_over: tuple[int, float] = (0, 0.0)
-        self._yielding_from = self._refused_at = -math.inf
+        self._yielding_from = self._refused_at = self._may_pass_at = -math.inf
 
     def add(self, ticket: Ticket, now: float) -> bool:
         """Queue a ticket, unless it cannot finish by its deadline."""
@@ -121,12 +123,16 @@ class Scheduler:
         priority = self._line.priorities[0]
         return self._has_slot_for(priority) or self._victim(priority) is not None
 
-    def lets_pass(self, priority: int) -> bool:
+    def lets_pass(self, ticket: Ticket, now: float) -> bool:
         """Whether a run that costs no more than queueing it may be made now, without a slot."""
         if self.free and not self.waiting:
             return True
         rivals = [*self._line.priorities[:1], *(grant.priority for grant in self.running)]
-        return priority <= min(rivals)
+        if ticket.priority > min(rivals) or now < self._may_pass_at:
+            return False
+        seconds = max(ticket.workload.expected(), BRIEF)
+        self._may_pass_at = max(self._may_pass_at, now - _PASSING_BURST) + seconds / _PASSING_SHARE
+        return True
 
     def take(self, now: float) -> Grant | None:
         while self.is_ready():

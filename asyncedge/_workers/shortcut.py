@@ -55,9 +55,7 @@ class Shortcut:
             return
         if call.actor.calls and (self._tally.counts[WAITING] or not call.workload.brief):
             return
-        if not (
-            self.is_open and self._idle and self._dispatcher.scheduler.lets_pass(call.priority)
-        ):
+        if not (self.is_open and self._idle and self._dispatcher.scheduler.lets_pass(call, start)):
             return
         run, route, tally = self._idle[-1].instance.run, call.route, self._tally
         calls = self._batch(call, start) if self._offered else None

@@ -8,7 +8,6 @@ import attrs
 from .._backends.choice import open_program
 from .._backends.protocol import Instance, Program, Settings
 from .._backends.source import Source
-from .._backends.tflite.graph import custom_op_names
 from .._device import CPU, Device
 from .._errors import DeviceError, LoadError
 from . import discovery
@@ -65,4 +64,8 @@ def _working(faults: dict[Device, str | None]) -> list[Device]:
 
 
 def _is_for_edge_tpu(source: Source) -> bool:
-    return source.format == "tflite" and "edgetpu-custom-op" in custom_op_names(source.content)
+    if source.format != "tflite":
+        return False
+    from .._backends.tflite.graph import custom_op_names  # Back ends are imported on first use.
+
+    return "edgetpu-custom-op" in custom_op_names(source.content)

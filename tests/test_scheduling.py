@@ -289,6 +289,7 @@ async def test_only_a_lone_caller_makes_a_quick_run_itself(load_cheap, one_core,
     model, fake, on_the_loop = await load_cheap(one_core, "QUICK")
     with anyio.move_on_after(0):
         await model.run(tag(1))
+    assert model.statistics().completed == 1  # This also waits for that request's clean-up.
     await model.run(tag(2))
     await fake.hold(model, 3)
     async with anyio.create_task_group() as tasks:

@@ -59,11 +59,11 @@ def _shapes_by_value(op: Operator, subgraph: Subgraph) -> bool:
         return op.name not in _XNNPACK_CUSTOM_OPS
     if op.name in _ALWAYS_VALUE_SHAPED or op.name.startswith("BUILTIN_"):
         return True
-    for shape in (subgraph.tensors[index].declared_shape for index in op.inputs[:1]):
-        if (op.name in ("SLICE", "TOPK_V2") and None in shape) or (
-            op.name[:3] == "PAD" and not shape
-        ):
-            return True
+    shape = subgraph.tensors[op.inputs[0]].declared_shape if op.inputs else ()
+    if op.name in ("SLICE", "TOPK_V2") and None in shape:
+        return True
+    if op.name in ("PAD", "PADV2") and not shape:
+        return True
     operands = op.inputs[_SHAPING_OPERANDS.get(op.name, slice(0))]
     return not all(subgraph.tensors[index].is_constant for index in operands if index >= 0)
 

@@ -8,7 +8,7 @@ from time import monotonic
 from trio.lowlevel import enable_ki_protection
 
 from ._errors import AsyncEdgeError, InputError
-from ._loop import ThreadWaiter, Waiter, checkpoint, current_task, forget, task_waiter
+from ._loop import ThreadWaiter, Waiter, checkpoint, forget, task_waiter
 from ._monitor import monitor
 from ._scheduling.terms import checked_priority, checked_timeout, current_terms
 from ._tensors.binding import Result
@@ -93,8 +93,7 @@ async def make(call: Call, wait: bool) -> Result:
         if patience <= 0:
             await checkpoint()
         call.due = min(call.due, monotonic() + patience)
-    if call.reads or call.out:
-        call.refuse_if_locked_by(current_task())
+    call.refuse_if_locked_by_this_task()
     call.waiters.append(waiter)
     try:
         call = submit(call, wait)
@@ -137,7 +136,7 @@ class Request:
     @enable_ki_protection
     async def result(self) -> Result:
         """Wait for the result. Cancelling this wait leaves the request running."""
-        self._call.refuse_if_locked_by(current_task())
+        self._call.refuse_if_locked_by_this_task()
         waiter = task_waiter()
         if not self._watch(waiter):
             await checkpoint()

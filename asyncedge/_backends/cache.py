@@ -92,10 +92,8 @@ class Cache:
             self.folder if os.path.isdir(self.folder) and os.access(self.folder, os.W_OK) else None
         )
 
-    @contextlib.contextmanager
-    def scratch(self) -> Iterator[Path]:
-        with _draft(self.writable_folder()) as folder:
-            yield folder
+    def scratch(self) -> contextlib.AbstractContextManager[Path]:
+        return _draft(self.writable_folder())
 
     def _build(self, folder: Path, build: Callable[[Path], None]) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -71,18 +71,16 @@ class Budget:
         )
 
     def _evict_for(self, charge: Charge, size: int) -> None:
-        idle = [
-            c
+        sizes = {
+            c.supervisor: c.size
             for c in self._charges
             if c.supervisor
             and c.owner is not charge.owner
             and c.supervisor.can_make_room_for(charge.owner)
-        ]
-        if sum(c.size for c in idle) < self._excess(charge, size, leaving_too=False):
+        }
+        if sum(sizes.values()) < self._excess(charge, size, leaving_too=False):
             return
-        for supervisor in sorted(
-            (c.supervisor for c in idle if c.supervisor), key=lambda s: (not s.is_idle(), s.used_at)
-        ):
+        for supervisor in sorted(sizes, key=lambda s: (not s.is_idle(), s.used_at)):
             if self._excess(charge, size, leaving_too=False) > 0:
                 supervisor.evict()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TYPE_CHECKING, Any
 
 from .._errors import AsyncEdgeError
-from .._loop import Waiter
+from .._loop import Waiter, current_task
 from .._monitor import monitor
 from .._scheduling.line import Ticket
 from .._tensors.binding import Operand, Result
@@ -78,10 +78,12 @@ class Call(Ticket):
         # a cycle, and keep their arrays until the next collection.
         raise type(outcome)(*outcome.args) from outcome.__cause__
 
-    def refuse_if_locked_by(self, task: object) -> None:
-        with monitor:
-            for buffer in (*self.reads, *(self.out or {}).values()):
-                buffer._refuse_if_held(task)
+    def refuse_if_locked_by_this_task(self) -> None:
+        if self.reads or self.out:
+            task = current_task()
+            with monitor:
+                for buffer in (*self.reads, *(self.out or {}).values()):
+                    buffer._refuse_if_held(task)
 
 
 def results_of(

@@ -51,7 +51,7 @@ class Job:
             self.kind = Kind(
                 grant.width, self.niceness * (grant.width > 1), bool(self.op_listeners)
             )
-            if grant.width > 1 and not self.op_listeners:
+            if not self.op_listeners:
                 self._stay_narrow_unless_prepared()
         self.replica = self.actor.replicas.borrow(self.kind, self.seat)
         self.actor.count_job(+1)

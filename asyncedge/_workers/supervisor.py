@@ -93,11 +93,10 @@ class Supervisor:
     def can_make_room_for(self, identity: object) -> bool:
         """If it is idle, or can do nothing until that model has run."""
         actor = self._actor
-        return self.is_idle() or (
-            self.is_serving
-            and actor is actor.identity.actor
-            and not (actor.closed or actor.is_in_use(blocked_too=False))
-            and waits_for(actor.calls, identity)
+        if not self.is_serving or actor.closed or actor.is_in_use(blocked_too=False):
+            return False
+        return not actor.calls or (
+            actor is actor.identity.actor and waits_for(actor.calls, identity)
         )
 
     def note_quiet(self) -> None:

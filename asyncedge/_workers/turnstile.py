@@ -30,13 +30,13 @@ class Turnstile:
     def lets_in(self, call: Call) -> bool:
         if call in self._inside:
             return True
-        has_room = len(self._inside) < self._scheduler.slots and not self._waiting
-        if not has_room and all(call.priority < other.priority for other in self._inside):
+        is_next = self._has_room() and not self._waiting
+        if not is_next and all(call.priority < other.priority for other in self._inside):
             self._inside[call] = None
             return True
         self._waiting[call] = _Place(call)
         self._scheduler.add(self._waiting[call], monotonic())
-        return bool(has_room and self._next_in())
+        return bool(is_next and self._next_in())
 
     def promote(self, call: Call) -> None:
         if place := self._waiting.get(call):
@@ -53,9 +53,12 @@ class Turnstile:
                 self._on_pass(passing)
             self._is_turning = False
 
+    def _has_room(self) -> bool:
+        """Those that went straight through count too, though they hold no slot."""
+        return len(self._inside) < self._scheduler.slots
+
     def _next_in(self) -> Call | None:
-        has_room = len(self._inside) < self._scheduler.slots
-        grant = self._scheduler.take(monotonic()) if has_room else None
+        grant = self._scheduler.take(monotonic()) if self._has_room() else None
         if grant is None:
             return None
         call = cast(_Place, grant.tickets[0]).call

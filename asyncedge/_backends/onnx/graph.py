@@ -37,8 +37,6 @@ _SIZING_OPERANDS = {
 @attrs.define
 class Graph:
     op_types: set[str] = attrs.Factory(set)
-    initializers: set[str] = attrs.Factory(set)
-    """The names of the main graph's weights."""
     side_files: set[str] = attrs.Factory(set)
     unranked: set[str] = attrs.Factory(set)
     """The inputs and outputs that declare no shape. The runtime reports them as scalars."""
@@ -82,7 +80,6 @@ def read_graph(content: bytes) -> Graph:
         raise damaged("it has no graph")
     for main in mains:
         _visit_graph(main, graph, depth=0)
-        graph.initializers.update(texts(main, _Graph.INITIALIZER, _Tensor.NAME))
         for value in find(main, _Graph.INPUT) + find(main, _Graph.OUTPUT):
             if not find(value, *_Value.SHAPE):
                 graph.unranked.update(texts(value, _Value.NAME))
@@ -135,6 +132,11 @@ def _side_files(tensor: memoryview) -> list[str]:
     return [
         file for pair in pairs if texts(pair, key) == ["location"] for file in texts(pair, value)
     ]
+
+
+def initializer_names(content: bytes) -> set[str]:
+    """Of the main graph."""
+    return set(texts(memoryview(content), _Model.GRAPH, _Graph.INITIALIZER, _Tensor.NAME))
 
 
 def with_weights(content: bytes, weights: Mapping[str, Array]) -> bytes:

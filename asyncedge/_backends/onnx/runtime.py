@@ -17,7 +17,7 @@ from ..placement import Placement, provider_name
 from ..protocol import Instance, Memory, Program, Settings, Traits
 from ..source import Source
 from . import providers
-from .graph import read_graph, with_weights
+from .graph import initializer_names, read_graph, with_weights
 from .instance import FATAL_ONLY, OnnxInstance
 from .profiler import ProfiledInstance
 from .values import spec_of
@@ -33,11 +33,11 @@ class OnnxProgram(Program):
     runtime = "onnxruntime"
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        graph = read_graph(source.content)
-        if used_weights := graph.initializers & settings.weights.keys():
+        if settings.weights:
+            self.used_weights = initializer_names(source.content) & settings.weights.keys()
+        if self.used_weights:
             source = Source(with_weights(source.content, settings.weights), source.path)
-            graph = read_graph(source.content)
-        self.used_weights = used_weights
+        graph = read_graph(source.content)
         self.module = providers.import_onnxruntime()
         self._source: Source | None = source
         self._settings = settings
@@ -48,11 +48,10 @@ class OnnxProgram(Program):
             raise Unsupported("custom_ops for an .onnx model lists the paths of libraries")
         self._optimized = self._shared_session = None
         key = [self.runtime, self.module.__version__, source.digest(), repr(settings.options)]
-        self.side_files = [source.side_file(name) for name in sorted(graph.side_files)]
+        paths = {name: source.side_file(name) for name in sorted(graph.side_files)}
+        self.side_files = list(paths.values())
         self.resident_bytes = len(source.content) + sum(map(os.path.getsize, self.side_files))
-        self._side_digests = dict(
-            zip(sorted(graph.side_files), map(_digest, self.side_files), strict=True)
-        )
+        self._side_digests = {name: _digest(path) for name, path in paths.items()}
         key += self._side_digests.values()
         try:
             # A graph that was optimized for other ops or devices may not be saved.
@@ -150,9 +149,8 @@ class OnnxProgram(Program):
         # gets private copies, which nobody can truncate, and which last as long as its mappings.
         assert self._source.path is not None
         with self._settings.cache.scratch() as folder:
-            for (name, digest), path in zip(
-                self._side_digests.items(), self.side_files, strict=True
-            ):
+            for name, digest in self._side_digests.items():
+                path = self._source.path.parent / name
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 if not path.exists() or _digest(shutil.copyfile(path, folder / name)) != digest:
                     raise LoadError(f"{path} has changed since it was loaded; use model.reload")

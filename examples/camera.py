@@ -84,7 +84,7 @@ def crop_faces(detected):
         box = np.concatenate([centre - size / 2, centre + size / 2])
         if size.min() > 1 and all(overlap(box, face.box) < 0.3 for face in frame.faces):
             side = round(1.5 * size.max())
-            corner = np.round(centre - side / 2).astype(int)
+            corner = np.round(centre - side / 2).astype(int).tolist()
             crop = square(frame.image, corner, side, 192) / 255
             frame.faces.append(Face(box, corner, side, crop))
     return frame

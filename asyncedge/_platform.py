@@ -188,7 +188,7 @@ def muted_c_stderr() -> Iterator[None]:
 
 
 _CHATTER = re.compile(
-    rb"[IW]\d{4} \d\d:|WARNING: Logging before InitGoogle|Warning: |INFO: Created|    at \w+ \(|$"
+    rb"[IW]\d{4} \d\d:|WARNING: Logging before InitGoogle|Warning: |INFO: Created|    at \S+ \(|$"
     rb"|.*\[[WE]:onnxruntime:"
 )
 

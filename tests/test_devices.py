@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import json
+import os
 import shutil
 import subprocess
 
@@ -91,6 +92,12 @@ def test_with_no_gpu_the_next_choice_serves(runtime):
     assert done.stdout == "cpu ['cpu']\n"
     assert done.stderr.startswith("Traceback")
     assert "DeviceError" in done.stderr
+
+
+def test_only_a_drivers_own_lines_are_held_back(capfd):
+    with _platform.without_driver_chatter:
+        os.write(2, b"Warning: there is no driver\n    at operator() (backend.cpp:1)\n\nmine\n")
+    assert capfd.readouterr().err == "mine\n"
 
 
 @stoppable_runtimes

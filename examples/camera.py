@@ -37,7 +37,7 @@ ANCHORS = np.array(
 @dataclass
 class Face:
     box: np.ndarray
-    corner: np.ndarray
+    corner: list[int]
     side: int
     crop: np.ndarray
     points: np.ndarray | None = None

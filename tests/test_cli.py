@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 from asyncedge._cli import main
 
 from .helpers import only
-from .models import tflite
+from .models import random_weights, tflite
 
 
 @pytest.fixture
@@ -114,3 +115,13 @@ def test_bench(cli, models):
     assert all(0 < row["p50_ms"] <= row["p99_ms"] for row in report["rows"])
     assert "batching" in report["advice"]
     assert "cannot be batched" in cli(models.identity((3,)), "bench", *options)
+
+
+@pytest.mark.parametrize("command", ["inspect", "bench"])
+def test_a_pipe_is_not_taken_for_a_model_that_cannot_be_batched(command, capsys):
+    source, sink = os.pipe()
+    with open(source, "rb"):
+        with open(sink, "wb") as pipe:
+            pipe.write(tflite.dense(random_weights(2, 2)))
+        assert main([command, f"/dev/fd/{source}"]) == 1
+    assert "save it to a file" in capsys.readouterr().err

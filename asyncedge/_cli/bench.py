@@ -14,11 +14,11 @@ import trio
 from rich.console import Console
 from rich.progress import Progress
 
-from asyncedge import InputError, LoadError, open_engine
+from asyncedge import InputError, open_engine
 
 from . import stock
 from .files import add_input_arguments, given_or_made_up
-from .models import add_model_arguments, choose_signature, load, positive, why_not_batched
+from .models import add_model_arguments, choose_signature, load, load_batched, positive
 from .terminal import printable, table
 
 _BATCH = 32
@@ -50,12 +50,10 @@ async def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
         servers: dict[str, Callable[[], Awaitable[object]]] = {
             "asyncedge": functools.partial(model.run, inputs, signature=signature.key)
         }
-        reason = None
-        try:
-            batched = await load(engine, arguments, batching=_BATCH)
+        batched = await load_batched(engine, arguments, _BATCH)
+        reason = batched if isinstance(batched, str) else None
+        if not isinstance(batched, str):
             servers["batching"] = functools.partial(batched.run, inputs, signature=signature.key)
-        except LoadError as error:
-            reason = why_not_batched(error)
         call = stock.caller(arguments.model, model.runtime, signature, inputs)
         pool = stack.enter_context(ThreadPoolExecutor(engine.cores))
         asyncio.get_running_loop().set_default_executor(pool)

@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 from rich.console import Console
 
-from asyncedge import Engine, LoadError, TensorSpec, open_engine
+from asyncedge import TensorSpec, open_engine
 
-from .models import add_model_arguments, load, why_not_batched
+from .models import add_model_arguments, load, load_batched
 from .terminal import printable, shape_text, table
 
 add_arguments = add_model_arguments
@@ -23,15 +23,9 @@ async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
                 for key, signature in model.signatures.items()
             }
             report = {"name": model.name, "runtime": model.runtime, "signatures": signatures}
-        return report | {"batching": await _batching_verdict(engine, arguments)}
-
-
-async def _batching_verdict(engine: Engine, arguments: argparse.Namespace) -> dict[str, Any]:
-    try:
-        await (await load(engine, arguments, batching=4)).aclose()
-    except LoadError as error:
-        return {"possible": False, "reason": why_not_batched(error)}
-    return {"possible": True, "reason": None}
+        batched = await load_batched(engine, arguments, 4)
+    reason = batched if isinstance(batched, str) else None
+    return report | {"batching": {"possible": reason is None, "reason": reason}}
 
 
 def _specs(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:

@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+import anyio
+
 from asyncedge import Engine, InputError, LoadError, Model, Signature
 
 
@@ -33,5 +35,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def why_not_batched(error: LoadError) -> str:
-    return str(error).rpartition("cannot be batched: ")[2]
+async def load_batched(engine: Engine, arguments: argparse.Namespace, size: int) -> Model | str:
+    """A second copy of the model, or why it cannot be batched."""
+    if await anyio.Path(arguments.model).is_fifo():
+        raise InputError("this command reads the model twice, so save it to a file first")
+    try:
+        return await load(engine, arguments, batching=size)
+    except LoadError as error:
+        return str(error).rpartition("cannot be batched: ")[2]

@@ -163,6 +163,12 @@ def forget(waiter: Waiter, waiters: list[Any]) -> None:
     monitor.post(lambda: waiters.remove(waiter) if waiter in waiters else None)
 
 
+def recover() -> None:
+    """Before waiting to close: a signal handler's exception may have cut a wake-up short."""
+    monitor.recover()
+    _this_thread.doorbell = None
+
+
 def task_waiter() -> TaskWaiter:
     return _TrioWaiter() if in_trio_task() else _AsyncioWaiter()
 

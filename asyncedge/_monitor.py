@@ -3,11 +3,15 @@
 Buffers tie requests together across models, devices and engines, so finer locks would need an
 order among them. Under the GIL they would gain nothing either: every section is a few
 microseconds of Python.
+
+No section enters it twice. The lock is re-entrant only for the sake of signal handlers, which may
+ask for statistics in the middle of a section, or end it with `sys.exit` before it can let go.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from ._interrupts import Interrupts
 
@@ -16,7 +20,7 @@ class _Monitor:
     __slots__ = ("_deferred", "_interrupts", "_lock", "_posted")
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock: Any = threading.RLock()
         self._interrupts = Interrupts()
         self._posted: deque[Callable[[], object]] = deque()
         self._deferred: deque[Callable[[], object]] = deque()
@@ -29,7 +33,7 @@ class _Monitor:
         """
         self._posted.append(action)
         are_held = self._interrupts.hold()
-        if self._lock.acquire(False):
+        if self._take_if_free():
             self.__exit__(None, None, None)
         elif are_held:
             self._interrupts.let_through()
@@ -38,8 +42,16 @@ class _Monitor:
         """Wake another thread just after the lock is released, or it would only block on it."""
         self._deferred.append(wake)
 
+    def recover(self) -> None:
+        """Outside any section: let go, if a signal handler's exception kept one from doing so."""
+        while self._lock._is_owned():
+            self.__exit__(None, None, None)
+
+    def _take_if_free(self) -> bool:
+        return not self._lock._is_owned() and self._lock.acquire(False)
+
     def start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._posted.clear()
         self._deferred.clear()
         self._interrupts.start_afresh()
@@ -53,7 +65,7 @@ class _Monitor:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._lock.release()
         # Checked after the release, so that a late post either finds the lock free or is seen.
-        while self._posted and self._lock.acquire(False):
+        while self._posted and self._take_if_free():
             try:
                 while self._posted:
                     self._posted.popleft()()

@@ -306,3 +306,32 @@ def test_clean_up_may_be_set_off_inside_the_monitor(load_fake, one_core):
             coroutine.close()
         request.cancel()
     assert model.statistics().cancelled == 2
+
+
+@pytest.mark.parametrize("closing", ["await engine.aclose()", "pass"])
+def test_a_signal_handler_may_exit_or_look_from_inside_the_monitor(closing):
+    code = f"""
+    import atexit, signal, sys, trio, asyncedge
+    atexit.register(lambda: print(len(engine_threads())))
+    from asyncedge._loop import monitor, task_waiter
+    from tests.helpers import FOR_EVER, engine_threads, mid_run
+    from tests.models import onnx
+    def on_signal(*_):
+        print(engine.statistics().running)
+        sys.exit(7)
+    async def main():
+        try:
+            model = await engine.load(onnx.count_to())
+            model.submit(FOR_EVER)
+            await mid_run(model)
+            task_waiter()._doorbell._rung = True
+            monitor.__enter__()
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            {closing}
+    signal.signal(signal.SIGTERM, on_signal)
+    engine = asyncedge.Engine()
+    trio.run(main)
+    """
+    done = python(code)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "1\n0\n", "")

@@ -11,7 +11,7 @@ from trio.lowlevel import enable_ki_protection
 from .._backends.source import ModelSource
 from .._device import CPU
 from .._errors import AsyncEdgeError, ClosedError
-from .._loop import checkpoint
+from .._loop import checkpoint, recover
 from .._monitor import monitor
 from .._profiling import spans
 from .._profiling.channel import Subscription
@@ -195,6 +195,7 @@ class Roster:
             left: list[threading.Thread] = []
             self._chores.left_for_exit = left
             workers = self._stop()
+            recover()
             self._see_out(workers)
             while left and not any(worker.is_alive() for worker in workers):
                 left.pop(0).run()
@@ -267,5 +268,6 @@ def _join(threads: list[threading.Thread], deadline: float | None = None) -> flo
 
 async def _to_the_end(action: Callable[[], object]) -> None:
     """Closing is most needed when its caller has been cancelled, so it goes on regardless."""
+    recover()
     with anyio.CancelScope(shield=True):
         await Chore("join", action).start().result()

@@ -1,5 +1,6 @@
 import json
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -72,7 +73,58 @@ def test_run_fits_an_image_to_the_input(cli, models, shape, dtype, options, firs
 
 
 @pytest.mark.parametrize(
-    "text", ["ant\nbee\ncafé", "\ufeffant\r\nbee\r\ncafé\r\n\r\n", "0 ant\n1 bee\n2  café\n"]
+    ("name", "pixel", "seen"),
+    [
+        ("deep.png", np.uint16([[0x4000]]), 64),
+        ("deep.pgm", np.uint16([[0x4000]]), 64),
+        ("clear.png", np.uint8([[[0, 0, 0, 0]]]), 255),
+    ],
+)
+def test_run_sees_an_image_as_a_viewer_shows_it(cli, name, pixel, seen):
+    Image.fromarray(pixel).save(name)
+    report = cli(tflite.identity((1, 2, 2, 1), "uint8"), "run", name, "--json")
+    assert report["runs"][0]["outputs"]["y"]["first"] == [seen] * 4
+
+
+def test_run_scales_pixels_for_a_quantized_input_if_asked(cli):
+    Image.new("L", (2, 2), 255).save("white.png")
+    arguments = ["run", "white.png", "--float-io", "--pixel-range", "0", "2", "--json"]
+    report = cli(tflite.identity((1, 2, 2, 1), "uint8", (0.5, 0)), *arguments)
+    assert report["runs"][0]["outputs"]["y"]["max"] == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["float.tif"], "no fixed range"),
+        (["photos.zip"], "other things than arrays"),
+        (["damaged.npz"], "cannot use damaged.npz"),
+        (["x.npy", "a.npz"], "gives ['a']"),
+        (["a=x.npy", "a=x.npy"], "gives ['a']"),
+    ],
+)
+def test_files_that_are_in_doubt_are_refused(cli, tmp_path, files, words):
+    x = np.ones((1, 2, 2, 1), np.float32)
+    np.save("x.npy", x), np.savez_compressed("a.npz", a=x)
+    Image.fromarray(x[0, ..., 0]).save("float.tif")
+    with zipfile.ZipFile("photos.zip", "w") as archive:
+        archive.write("float.tif")
+    content = (tmp_path / "a.npz").read_bytes()
+    (tmp_path / "damaged.npz").write_bytes(content[:55] + b"\xff" * 20 + content[75:])
+    assert words in cli(tflite.subtract(x.shape), "run", *files, status=1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ant\nbee\ncafé",
+        "\ufeffant\r\nbee\r\ncafé\r\n\r\n",
+        "\nant\n\nbee\n\ncafé",
+        "ant\n\ncafé\n",
+        "0 ant\n1 bee\n2  café\n",
+        "2 café\n0 ant\n1 bee\n",
+        "1 ant\n2 bee\n3 café\n",
+    ],
 )
 def test_run_names_the_best_scores(cli, tmp_path, text):
     (tmp_path / "labels.txt").write_bytes(text.encode())

@@ -3,6 +3,7 @@
 import argparse
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from asyncedge import InputError, Signature, TensorSpec
 
 Array = NDArray[Any]
+PixelRange = Sequence[float] | None
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -30,14 +32,13 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, required: bool) -> N
         "--pixel-range",
         nargs=2,
         type=float,
-        default=(0.0, 1.0),
         metavar=("BLACK", "WHITE"),
         help="what an image's pixels become for a float input (default: 0 1)",
     )
 
 
 def read_inputs(
-    given: Sequence[str], signature: Signature, pixel_range: Sequence[float]
+    given: Sequence[str], signature: Signature, pixel_range: PixelRange
 ) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     named = [_split_name(argument) for argument in given]
@@ -45,7 +46,8 @@ def read_inputs(
         if name is None:
             name = next((name for name in signature.inputs if name not in arrays), None)
         if name is None or name not in signature.inputs:
-            raise InputError(f"no input for {path}; the inputs are {list(signature.inputs)}")
+            fault = f"no input for {path}" if name is None else f"no input or file {name}={path}"
+            raise InputError(f"{fault}; the inputs are {list(signature.inputs)}")
         content = _read(path, signature.inputs[name], pixel_range)
         if (
             isinstance(content, dict)
@@ -53,7 +55,10 @@ def read_inputs(
             and not content.keys() & signature.inputs
         ):
             (content,) = content.values()
-        arrays |= content if isinstance(content, dict) else {name: content}
+        found = content if isinstance(content, dict) else {name: content}
+        if repeated := sorted(found.keys() & arrays.keys()):
+            raise InputError(f"{path} gives {repeated}, which another file has given")
+        arrays |= found
     return arrays
 
 
@@ -75,7 +80,7 @@ def _split_name(argument: str) -> tuple[str | None, str]:
     return (name, path) if equals and not os.path.exists(argument) else (None, argument)
 
 
-def _read(path: str, spec: TensorSpec, pixel_range: Sequence[float]) -> Array | dict[str, Array]:
+def _read(path: str, spec: TensorSpec, pixel_range: PixelRange) -> Array | dict[str, Array]:
     with open(path, "rb") as file:
         is_numpy = file.read(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK"))
         file.seek(0)
@@ -83,7 +88,12 @@ def _read(path: str, spec: TensorSpec, pixel_range: Sequence[float]) -> Array | 
             if not is_numpy:
                 return _pixels(Image.open(file), spec, pixel_range)
             loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            arrays = dict(loaded)
+            if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+                raise ValueError("it is a ZIP archive of other things than arrays; unpack it")
+            return arrays
         except UnidentifiedImageError:
             raise InputError(f"{path} is not a .npy, .npz or image file") from None
         except (
@@ -91,6 +101,7 @@ def _read(path: str, spec: TensorSpec, pixel_range: Sequence[float]) -> Array | 
             OSError,
             ValueError,
             zipfile.BadZipFile,
+            zlib.error,
             Image.DecompressionBombError,
         ) as error:
             raise InputError(f"cannot use {path}: {error}") from None
@@ -105,22 +116,30 @@ def _layout(spec: TensorSpec) -> str:
     raise InputError(f"input {spec.name!r} has shape {spec.shape}, which is not an image's")
 
 
-def _pixels(image: Image.Image, spec: TensorSpec, pixel_range: Sequence[float]) -> Array:
+def _upright(image: Image.Image, mode: str) -> Image.Image:
+    """Pillow's own conversion would clip deep pixels to 8 bits, and show what is transparent."""
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError("its pixels have no fixed range; scale them, and save them as .npy")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Other formats' are of 16 bits.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = image.convert("RGBA")
+    if mode != "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert(mode)
+
+
+def _pixels(image: Image.Image, spec: TensorSpec, pixel_range: PixelRange) -> Array:
     layout = _layout(spec)
     sizes = dict(zip(layout, spec.shape or (), strict=True))
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip these to 8 bits, not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = _upright(image, _MODES[sizes.get("C") or 1])
     size = (sizes["W"] or image.width, sizes["H"] or image.height)
-    image = image.convert("RGBA").convert(_MODES[sizes.get("C") or 1])
-    pixels: Array = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))[
-        np.newaxis
-    ]
+    pixels: Array = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))[None]
     order = [axis for axis in "NHWC" if axis not in layout] + list(layout)
     pixels = pixels.transpose(["NHWC".index(axis) for axis in order])[(0,) * (4 - len(layout))]
-    if spec.dtype.kind in "iu":
+    if spec.dtype.kind in "iu" and pixel_range is None:
         return np.asarray(pixels.astype(np.int16) - (128 if spec.dtype == np.int8 else 0))
-    black, white = pixel_range
+    black, white = pixel_range or (0, 1)
     return np.asarray(pixels / 255 * (white - black) + black)
 
 

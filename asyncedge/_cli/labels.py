@@ -1,5 +1,6 @@
 """Naming a classifier's best scores from a file of labels."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,18 +18,21 @@ _NUMBERED = re.compile(r"(\d+)[\s:,]+(.+)")
 def read_labels(path: str) -> list[str]:
     """One label on each line, with or without its index in front."""
     try:
-        lines = [line.strip() for line in Path(path).read_text("utf-8-sig").split("\n")]
+        lines = [line.strip() for line in Path(path).read_text("utf-8-sig").rstrip().split("\n")]
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}); save it as that") from None
-    labels = [line for line in lines if line]
-    numbered = [match for match in map(_NUMBERED.fullmatch, labels) if match]
-    if [int(match[1]) for match in numbered] == list(range(len(labels))):
-        return [match[2] for match in numbered]
-    return labels
+    matches = [_NUMBERED.fullmatch(line) for line in lines if line]
+    numbered = {int(match[1]): match[2] for match in matches if match}
+    for first in (0, 1):
+        if numbered.keys() == set(indices := range(first, first + len(matches))):
+            return [numbered[index] for index in indices]
+    return lines
 
 
-def top_labels(scores: Mapping[str, Array], labels: list[str], count: int) -> list[dict[str, Any]]:
-    for name, array in scores.items():
+def top_labels(scores: Mapping[str, Array], lines: list[str], count: int) -> list[dict[str, Any]]:
+    # A blank line is nothing, or else a class with no name.
+    readings = [[line for line in lines if line], lines]
+    for labels, (name, array) in itertools.product(readings, scores.items()):
         if array.size == len(labels) and not array.dtype.hasobject:
             flat = array.astype(np.float64).ravel()
             return [
@@ -36,7 +40,7 @@ def top_labels(scores: Mapping[str, Array], labels: list[str], count: int) -> li
                 for i in np.argsort(-flat, kind="stable")[:count]
             ]
     sizes = {name: array.size for name, array in scores.items()}
-    raise InputError(f"the file has {len(labels)} labels, but the outputs have {sizes} scores")
+    raise InputError(f"the file has {len(readings[0])} labels, but the outputs have {sizes} scores")
 
 
 def number(value: Any) -> float | str:

@@ -1,5 +1,7 @@
 """Streams of models and sequences, and the manual's examples."""
 
+from functools import partial
+
 import anyio
 import numpy as np
 import pytest
@@ -149,3 +151,12 @@ async def test_a_sequence_takes_every_step_in_order_even_when_late(engine):
         assert (await sequence.run(tag(0)))["next_state"] == 2 * 820
         with pytest.raises(InputError, match="one item at a time"):
             steps.map(sequence, concurrency=2)
+
+
+@pytest.mark.parametrize("as_stage", [lambda s: s, lambda s: s.run, lambda s: partial(s.run)])
+async def test_a_sequence_has_no_gap_however_it_is_named_or_timed(engine, as_stage):
+    model = await engine.load(models_for("onnxruntime").accumulate(1))
+    async with model.open_sequence({"next_state": "state"}) as sequence:
+        with scheduling(timeout=0):
+            assert not await collect(Stream([tag(1)] * 5).drop_stale(1e-9).map(as_stage(sequence)))
+        assert (await sequence.run(tag(0)))["next_state"] == 5

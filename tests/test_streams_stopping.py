@@ -134,6 +134,58 @@ def test_a_lease_belongs_to_the_task_that_asks_whichever_awaits_the_read():
     assert asyncio.run(main()) == list(range(5))
 
 
+@pytest.mark.parametrize("where", ["task", "thread"])
+def test_a_lease_whose_reader_has_ended_goes_back(where):
+    async def read(results):
+        return await anext(results)
+
+    def read_from_a_thread(results, loop):
+        return asyncio.run_coroutine_threadsafe(anext(results), loop).result(60)
+
+    async def main():
+        pool, loop = BufferPool(1, "int8", size=1), asyncio.get_running_loop()
+        async with Stream(range(3)).lease(pool).open() as results, asyncio.timeout(60):
+            if where == "task":
+                return [(await loop.create_task(read(results)))[0] for _ in range(3)]
+            return [(await asyncio.to_thread(read_from_a_thread, results, loop))[0] for _ in "abc"]
+
+    assert asyncio.run(main()) == [0, 1, 2]
+
+
+def test_a_lease_lasts_while_the_task_that_awaited_the_read_does():
+    async def main():
+        pool, got, done = BufferPool(1, "int8", size=1), [], asyncio.Event()
+
+        async def use(read):
+            got.append((await read)[0])
+            await done.wait()
+
+        async with Stream(range(3)).lease(pool).open() as results, asyncio.TaskGroup() as tasks:
+            tasks.create_task(use(anext(results)))
+            await eventually(lambda: got)
+            second = tasks.create_task(use(anext(results)))
+            await anyio.wait_all_tasks_blocked()
+            assert got == [0]
+            second.cancel()
+            done.set()
+
+    asyncio.run(main())
+
+
+def test_leaving_is_no_failure_of_workers_that_share_a_future():
+    async def main():
+        connected = asyncio.get_running_loop().create_future()
+
+        async def send(item):
+            await connected
+
+        async with Stream(range(9)).map(send, concurrency=3).open():
+            await anyio.wait_all_tasks_blocked()
+        return connected.cancelled()
+
+    assert asyncio.run(main())
+
+
 async def test_a_skipped_item_leaves_no_gap_in_another_branchs_state(autojump_clock):
     seen = []
 

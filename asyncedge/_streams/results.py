@@ -7,6 +7,7 @@ import anyio.lowlevel
 
 from .._errors import ClosedError
 from .items import Item
+from .loops import Task, current_task, has_ended
 from .pipeline import Pipeline
 from .statistics import StageStatistics
 
@@ -18,8 +19,8 @@ class OpenStream(Generic[T_co]):
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        # By task, so that one reader never gives back a buffer that another is using.
-        self._leasing: dict[object, list[Item]] = {}
+        self._users: dict[Item, set[Task]] = {}
+        """Of each item with leases: the task that asked for it, and the one that awaited it."""
 
     def statistics(self) -> dict[str, StageStatistics]:
         """By stage, from the sources on. It still works once the stream is closed."""
@@ -29,19 +30,27 @@ class OpenStream(Generic[T_co]):
         return self
 
     def __anext__(self) -> Coroutine[Any, Any, T_co]:
-        # Settled here, since `asyncio.wait_for` may await the read in a task of its own.
-        reader = self._pipeline.loop.task()
-        for item in self._leasing.pop(reader, ()):
-            item.release()
-        return self._read(reader)
+        asker = current_task()
+        if asker and self._users:
+            self._read_on(asker)
+        return self._read(asker)
 
-    async def _read(self, reader: object) -> T_co:
+    def _read_on(self, task: Task) -> None:
+        for item, users in list(self._users.items()):
+            users.discard(task)
+            if all(map(has_ended, users)):
+                del self._users[item]
+                item.release()
+
+    async def _read(self, asker: Task | None) -> T_co:
         pipeline = self._pipeline
+        if self._users and (awaiter := current_task()) and awaiter is not asker:
+            self._read_on(awaiter)
         await anyio.lowlevel.checkpoint()
         item = await pipeline.exit.get()
         if item is not None:
             if item.leases:
-                self._leasing.setdefault(reader, []).append(item)
+                self._users[item] = set(filter(None, [asker, current_task()]))
             return cast(T_co, item.value)
         if pipeline.failure is not None:
             pipeline.failure_is_seen = True

@@ -156,8 +156,9 @@ class _Workers:
         try:
             if item.deadline != math.inf and self._inlet.drops_late:
                 await self._process_in_time(job)
-            elif item.priority is not None or item.group is not None:
-                with scheduling(item.priority, group=item.group):
+            elif item.priority is not None or item.group is not None or item.deadline != math.inf:
+                timeout = None if item.deadline == math.inf else math.inf
+                with scheduling(item.priority, timeout, item.group):
                     await self._step.process(job)
             else:
                 await self._step.process(job)

@@ -13,20 +13,24 @@ from .loops import stray_cancellation_as_error
 from .offload import AsyncFunction, Offloader, as_async
 from .stages import Job, Step
 
+_RUNS = (Model.run, Sequence.run)
+
 
 class Action:
     """A function, a model or a sequence, as something to await on each value."""
 
     def __init__(self, target: Any, prepare: Any = None, blocking: bool | None = None) -> None:
-        self.model = target if isinstance(target, Model) else None
-        self.is_sequence = isinstance(target, Sequence)
-        self._function = target.run if self.model or self.is_sequence else target
+        self._function = target.run if isinstance(target, Model | Sequence) else target
+        method: Any = getattr(self._function, "func", self._function)  # Of a partial.
+        owner = method.__self__ if getattr(method, "__func__", None) in _RUNS else None
+        self.model = owner if isinstance(owner, Model) else None
+        self.is_sequence = isinstance(owner, Sequence)
         self._prepare, self._blocking = prepare, blocking
         if not callable(self._function):
             raise InputError(f"a stage is a function, a model or a sequence, got {target!r}")
         if not (prepare is None or callable(prepare)):
             raise InputError(f"`inputs` is a function of the item, got {prepare!r}")
-        self.name: str = target.name if self.model else _name_of(target)
+        self.name: str = self.model.name if self.model else _name_of(target)
 
     def bind(self) -> AsyncFunction:
         run = as_async(self._function, self._blocking)

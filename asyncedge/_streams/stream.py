@@ -78,7 +78,7 @@ class Stream(Generic[T_co]):
         if not isinstance(source, Iterable | AsyncIterable):
             raise InputError(
                 f"a source is an iterable or an async iterable, got {source!r}; "
-                "call a generator function, or wrap a read function as iter(read, None)"
+                "call a generator function, such as one that yields what a camera reads"
             )
         self._ends: tuple[Source | Stage, ...] = (Source(source, name),)
         self._live_sources = 0

@@ -4,6 +4,9 @@ Buffers tie requests together across models, devices and engines, so finer locks
 order among them. Under the GIL they would gain nothing either: every section is a few
 microseconds of Python.
 
+A Ctrl-C that comes during a section is raised as it ends, so a section that takes something belongs
+inside the `try` that gives it back.
+
 No section enters it twice. The lock is re-entrant only for the sake of signal handlers, which may
 ask for statistics in the middle of a section, or end it with `sys.exit` before it can let go.
 """

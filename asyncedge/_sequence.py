@@ -43,7 +43,7 @@ class Sequence:
         self._turn = BufferLock()
         self._closed = False
         self._state: dict[str, Array] = {}
-        self._leave_seat: Callable[[], object] = lambda: None
+        self._leave_seat: Callable[[], object] = _have_no_seat
         self.reset()
 
     @enable_ki_protection
@@ -52,13 +52,15 @@ class Sequence:
 
         A sequence stays with one version of its model, and moves to the newest only here.
         """
-        with monitor:
-            actor = self._identity.actor
-            if self._closed or actor.closed:
-                raise ClosedError("the sequence is closed" if self._closed else actor.why_closed)
-            seat = actor.reserve_seat()
-        leave_seat: Callable[[], object] = weakref.finalize(self, monitor.post, seat.let_go)
+        leave_seat: Callable[[], object] = _have_no_seat
         try:
+            with monitor:
+                actor = self._identity.actor
+                if self._closed or actor.closed:
+                    why = "the sequence is closed" if self._closed else actor.why_closed
+                    raise ClosedError(why)
+                seat = actor.reserve_seat()
+                leave_seat = weakref.finalize(self, monitor.post, seat.let_go)
             state = {}
             if self._feeds or self._initial:
                 state = _initial_state(actor.route(self._signature), self._feeds, self._initial)
@@ -94,7 +96,7 @@ class Sequence:
         runs_before, state = math.inf, None
         turn: Claim | None = None
         try:
-            with monitor:  # Inside the `try`, as Ctrl-C may come on leaving it.
+            with monitor:
                 turn = self._turn.claim(None, True, lambda: waiter.wake() if waiter else None)
                 if turn.granted:
                     seat = self._hold_seat()
@@ -173,6 +175,10 @@ class Sequence:
     async def __aexit__(self, kind: object, *_: object) -> None:
         with anyio.CancelScope(shield=kind is not None):  # Let the block's own error out.
             await self.aclose()
+
+
+def _have_no_seat() -> None:
+    pass
 
 
 def _initial_state(

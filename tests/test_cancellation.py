@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import trio.testing
 
-from asyncedge import DeadlineExceeded, InferenceError, RequestCancelled
+from asyncedge import BufferPool, DeadlineExceeded, InferenceError, RequestCancelled, TensorBuffer
 from asyncedge._backends.protocol import Kind
 from asyncedge._monitor import monitor
 
@@ -335,3 +335,35 @@ def test_a_signal_handler_may_exit_or_look_from_inside_the_monitor(closing):
     """
     done = python(code)
     assert (done.returncode, done.stdout, done.stderr) == (7, "1\n0\n", "")
+
+
+async def copy_a_buffer(model, buffer, pool):
+    np.asarray(buffer)
+
+
+async def lock_a_buffer(model, buffer, pool):
+    async with buffer.lock_for_read():
+        pass
+
+
+async def lease_a_buffer(model, buffer, pool):
+    async with pool.lease():
+        pass
+
+
+async def open_a_sequence(model, buffer, pool):
+    await model.open_sequence().aclose()
+
+
+@pytest.mark.parametrize("use", [copy_a_buffer, lock_a_buffer, lease_a_buffer, open_a_sequence])
+async def test_ctrl_c_at_the_end_of_a_section_leaves_nothing_taken(load_fake, engine, use):
+    model, _ = await load_fake(engine)
+    buffer, pool = TensorBuffer.from_array(tag(1)), BufferPool(1, "int8", size=1)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    monitor._interrupts._note()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            await use(model, buffer, pool)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (buffer._lock._holders, pool.available, model._actor.replicas.seats) == ({}, 1, set())

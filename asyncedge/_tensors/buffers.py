@@ -75,18 +75,18 @@ class TensorBuffer:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """A copy. To share the memory, take a lock and use its view."""
-        with monitor:
-            claim = self._lock.claim(None, False, lambda: None)
-            is_readable, failure = claim.granted and copy is not False, self._lock.failure
+        claims: list[Claim] = []
         try:
+            with monitor:
+                claims.append(self._lock.claim(None, False, lambda: None))
+                is_readable, failure = claims[0].granted and copy is not False, self._lock.failure
             if not is_readable:
                 raise InputError("it is being written, or a view was asked for; use lock_for_read")
             if failure:
                 raise unreadable(failure)
             return np.array(self._load(), dtype)
         finally:
-            with monitor:
-                release([claim], None)
+            monitor.post(lambda: release(claims, None))
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.__array__(copy=options.pop("copy", None)).__dlpack__(**options)
@@ -132,13 +132,13 @@ class TensorBuffer:
             raise InputError(f"this buffer holds {self.dtype}, not {_element_type(dtype)}")
         await checkpoint()
         waiter = task_waiter()
-        with monitor:
-            self._refuse_if_held(current_task())
-            claim = self._lock.claim(current_task(), writes, waiter.wake)
-            granted = claim.granted
-        view = None
+        claim = view = None
         failure: AsyncEdgeError | None = None
         try:
+            with monitor:
+                self._refuse_if_held(current_task())
+                claim = self._lock.claim(current_task(), writes, waiter.wake)
+                granted = claim.granted
             if not granted:
                 await waiter.wait()
             if not writes and self._lock.failure:
@@ -157,7 +157,10 @@ class TensorBuffer:
         finally:
             if view is not None:
                 view.flags.writeable = False
-            monitor.post(lambda: release([claim], _unchanged(claim) if view is None else failure))
+            if claim:
+                monitor.post(
+                    lambda: release([claim], _unchanged(claim) if view is None else failure)
+                )
 
     def _abandon_memory(self) -> None:
         """To a run that has hung, and may yet write to it."""

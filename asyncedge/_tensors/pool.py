@@ -37,12 +37,13 @@ class BufferPool:
         """
         await checkpoint()
         waiter = task_waiter()
-        with monitor:
-            leased = [self._free.pop()] if self._free else []
-            must_wait = not leased
-            if must_wait:
-                self._waiting[waiter] = leased
+        leased: list[TensorBuffer] = []
         try:
+            with monitor:
+                if must_wait := not self._free:
+                    self._waiting[waiter] = leased
+                else:
+                    leased.append(self._free.pop())
             if must_wait:
                 await waiter.wait()
             yield leased[0]

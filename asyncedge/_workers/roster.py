@@ -90,11 +90,11 @@ class Roster:
                 self._chores.start("close", unclaimed.pop().close)
 
         await checkpoint()
-        with monitor:
-            self._refuse_if_closed(identity)
-            chore = self._chores.start("load", load)
-            self._loads.add(give_up)
         try:
+            with monitor:
+                self._refuse_if_closed(identity)
+                chore = self._chores.start("load", load)
+                self._loads.add(give_up)
             try:
                 await chore.result()
             except AsyncEdgeError:

@@ -141,7 +141,7 @@ class Engine:
             idle_timeout=None if idle_timeout is None else above_zero("idle_timeout", idle_timeout),
         )
         identity = Identity(
-            name or (path.stem if path else "model"),
+            name or (os.fsencode(path.stem).decode(errors="replace") if path else "model"),
             checked_priority(priority),
             recipe,
             self._roster.new_tally(),

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from asyncedge import open_engine
 from asyncedge._backends.cache import Cache
 
 from . import stock
@@ -145,3 +146,12 @@ def test_instances_share_their_weights(runtime, tmp_path, models):
     print(megabytes() - before)
     """
     assert float(python(code, tmp_path / "model").stdout) < 35  # Any one copy would add 40.
+
+
+async def test_paths_that_are_not_utf_8(models, runtime, tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.model")
+    path.write_bytes(models.dense(random_weights(4, 4)))
+    async with open_engine(cache_dir=path.with_suffix(".cache")) as engine:
+        model = await engine.load(path, runtime=runtime)
+        assert (await model.run(np.ones((1, 4)))).array.shape == (1, 4)
+    assert model.name == "caf\ufffd"

@@ -80,7 +80,7 @@ async def test_values_that_fit_are_converted(load, models, dtype, given, expecte
     ("shape", "dtype", "given", "words"),
     [
         ((1, 4), "float32", np.zeros(4), r"\(1, 4\), got \(4,\).*missing batch axis"),
-        ((4,), "float32", np.zeros((1, 4)), "no batch axis"),
+        ((4,), "float32", np.zeros((1, 4)), "a batch axis too many"),
         ((1, 3, 8, 8), "float32", np.zeros((1, 8, 8, 3)), r"NHWC for NCHW.*\(0, 3, 1, 2\)"),
         ((1, 8, 8, 3), "float32", np.zeros((3, 8, 8)), "NCHW for NHWC"),
         ((1, 4), "float32", np.zeros((2, 4)), "one row at a time"),

@@ -64,12 +64,13 @@ class Cache:
         digest = hashlib.sha256(whole_key.encode()).hexdigest()
         folder = self.folder / f"entry-{digest[:40]}"
         try:
+            str(folder).encode()  # The runtimes take only paths that are UTF-8.
             entry = self._open(folder)
             if entry is None:
                 self._build(folder, build)
                 entry = self._open(folder)
                 self._evict()
-        except OSError:
+        except (OSError, UnicodeEncodeError):
             return None
         return entry
 

@@ -82,7 +82,8 @@ def read(source: ModelSource, path: Path | None) -> Source:
         elif inspect.iscoroutinefunction(getattr(source, "read", None)):
             raise LoadError("the file is an async one; pass its path, or `await file.read()`")
         elif hasattr(source, "read"):
-            content = source.read()
+            if not (content := source.read()):
+                raise LoadError("the file is empty, or is at its end and needs a `seek(0)`")
         else:
             raise LoadError(f"a model is a path, bytes or a file, not {type(source).__name__}")
     except FileNotFoundError:

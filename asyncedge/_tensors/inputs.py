@@ -64,7 +64,7 @@ def _shape_remedy(shape: Shape, spec: TensorSpec) -> str:
     if spec.admits((1, *shape)):
         return "add the missing batch axis with array[np.newaxis]"
     if shape[:1] == (1,) and spec.admits(shape[1:]):
-        return "this input has no batch axis, so pass array[0]"
+        return "that is a batch axis too many, so pass array[0]"
     batched, prefix = ((1, *shape), "[np.newaxis]") if len(shape) == 3 else (shape, "")
     if len(batched) == 4:
         for given, wanted, axes in ("NHWC", "NCHW", (0, 3, 1, 2)), ("NCHW", "NHWC", (0, 2, 3, 1)):

@@ -206,17 +206,40 @@ def one_op(op, constants, shape, dtype="float32", **attributes):
     )
 
 
+def strided():
+    kernel = {"kernel": np.ones((1, 1, 160), np.float32)}
+    return one_op("Conv", kernel, (None, 1, None), strides=[160], pads=[0, 159])
+
+
 @only("onnxruntime")
 @pytest.mark.parametrize("lengths", [(5, 6), (5, 20), (640, 800)])
 async def test_lengths_unlike_the_trials_keep_their_shapes(load, one_core, together, lengths):
     first_eight = one_op("Slice", {"from": [0], "to": [8], "axis": [2]}, (None, 1, None))
-    kernel = {"kernel": np.ones((1, 1, 160), np.float32)}
-    strided = one_op("Conv", kernel, (None, 1, None), strides=[160], pads=[0, 159])
     inputs = [{"x": random_rows(1, 1, length)} for length in lengths]
-    for content in (first_eight, strided):
+    for content in (first_eight, strided()):
         model = await load(content, one_core, batching=Batching(8, pad={"x": 0}))
         for x, request in zip(inputs, await together(model, inputs), strict=True):
             assert_same(await request.result(), stock.run(content, x), 1e-4)
+
+
+@only("onnxruntime")
+async def test_padding_that_has_failed_is_not_tried_again(load, one_core, together):
+    model = await load(strided(), one_core, batching=Batching(8, pad={"x": 0}))
+    inputs, runs = [random_rows(1, 1, length) for length in (640, 800, 640, 800)], [0]
+    for _ in range(2):
+        for request in await together(model, inputs):
+            await request.result()
+        runs.append(model.statistics().runs - sum(runs))
+    assert runs[1] == 1 + 4 > runs[2]
+
+
+@only("onnxruntime")
+async def test_an_example_may_have_an_empty_input(load):
+    past, x, y = (onnx.value(name, (None, None)) for name in ("past", "x", "y"))
+    content = onnx.build([onnx.node("Concat", ["past", "x"], ["y"], axis=1)], [past, x], [y])
+    example = {"past": np.zeros((1, 0)), "x": [[1.0, 2.0]]}
+    model = await load(content, batching=Batching(8, example=example))
+    assert (await model.run(example)).array.tolist() == [[1, 2]]
 
 
 @only("onnxruntime")

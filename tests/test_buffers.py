@@ -308,6 +308,33 @@ async def test_requests_let_in_beyond_a_full_queue_keep_it_full(load_fake, engin
             model.submit(tag(1))
 
 
+async def test_requests_let_in_beyond_a_full_queue_keep_no_waiting_one_out(load_fake, engine):
+    model, _ = await load_fake(engine, max_queue=1)
+    async with (gate := cell()).lock_for_write():
+        first, _ = model.submit(gate), model.submit(gate, wait=True)
+        first.cancel()
+        assert (await model.run(tag(1), timeout=60)).array == 1
+
+
+async def test_priority_is_lent_past_a_task_that_waits_for_the_same_buffer(load_fake, one_core):
+    model, fake = await load_fake(one_core)
+    await fake.hold(model, 0, priority=0)
+    buffer, other = cell(), model.submit(tag(1))
+    model.submit(tag(2), out={"y": buffer}, priority=Priority.BACKGROUND)
+
+    async def edit():
+        async with buffer.lock_for_write():
+            pass
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(edit)
+        await anyio.wait_all_tasks_blocked()
+        model.submit(buffer, priority=Priority.URGENT)
+        fake.release()
+        await other.result()
+    assert fake.started[:2] == [0, 2]
+
+
 async def test_a_full_queue_keeps_the_order_of_a_buffers_users(load_fake, engine):
     (first, fake), (second, _) = await load_fake(engine, max_queue=1), await load_fake(engine)
     buffer, gate = cell(), cell()

@@ -411,3 +411,11 @@ async def test_low_power_runs_one_at_a_time_in_order_of_urgency(load_fake, engin
     fake.release()
     await eventually(lambda: all(request.done() for request in requests))
     assert (fake.started, fake.most_active) == ([0, 1, 2, 3], 1)
+
+
+async def test_low_power_lets_a_request_through_that_is_lent_urgency(load_fake, engine):
+    model, fake = await load_fake(engine, preference="low_power")
+    reader, _ = await load_fake(engine)
+    await fake.hold(model, 0)
+    model.submit(tag(1), out={"y": (buffer := TensorBuffer.allocate((1, 1), "float32"))})
+    assert (await reader.run(buffer, priority=0, timeout=60)).array == 1

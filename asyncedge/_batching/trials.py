@@ -106,7 +106,7 @@ class _Prover:
                 "give a valid one with Batching(..., example=...)"
             )
         by_input = zip(*(trial.inputs for trial in trials), strict=True)
-        if all((x == rows[0].flat[:1]).all() for rows in by_input for x in rows):
+        if all((x.ravel() == rows[0].flat[:1]).all() for rows in by_input for x in rows):
             raise _refusal("rows that are all alike prove nothing; give `example` several values")
         return trials
 

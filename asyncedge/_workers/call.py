@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._errors import AsyncEdgeError
+from .._errors import AsyncEdgeError, InferenceError
 from .._loop import Waiter, current_task
 from .._monitor import monitor
 from .._scheduling.line import Ticket
@@ -98,22 +98,33 @@ def results_of(
         return [binder.result(outputs, first.out)]
     inputs: list[Any] = [binder.arrays(c.inputs) if c.reads else c.inputs for c in calls]
     extents = [call.workload.extent for call in calls]
-    parts = merger.split(run(merger.merge(inputs, extents), None), extents)
+    outputs = run(merger.merge(inputs, extents), None)
+    try:
+        parts = merger.split(outputs, extents)
+    except InferenceError:
+        first.route.stop_padding()
+        raise
     return [binder.result(part, call.out) for part, call in zip(parts, calls, strict=True)]
 
 
 def _blockers(call: Call) -> Iterator[Call]:
-    for claim in call.claims:
+    """The requests that it waits for, directly or behind tasks that wait for the same locks."""
+    seen, unvisited = set(call.claims), list(call.claims)
+    while unvisited:
+        claim = unvisited.pop()
         for blocker in () if claim.granted else claim.lock.blockers(claim):
             if isinstance(blocker.owner, Call):
                 yield blocker.owner
+            elif blocker not in seen:
+                seen.add(blocker)
+                unvisited.append(blocker)
 
 
 def lend_priority(call: Call) -> None:
     """Make all that a blocked request waits for, directly or not, as urgent as it is."""
     lenders = [call]
     while lenders:
-        for blocker in _blockers(lenders.pop()):
+        for blocker in list(_blockers(lenders.pop())):  # A promotion can end a request.
             if blocker.priority > call.priority:
                 blocker.actor.dispatcher.promote(blocker, call.priority)
                 lenders.append(blocker)

@@ -72,6 +72,7 @@ class Dispatcher(Observer):
             self._conditions.watch(call)
         if is_full and not (call.reads or call.out):
             actor.door.wait(call)
+            actor.door.let_in(call.own_priority, self._admit)
         else:
             # Waiting outside, it would lose its turn at its buffers to later requests.
             call.is_beyond_room = is_full
@@ -137,7 +138,7 @@ class Dispatcher(Observer):
 
     def hopeless(self, ticket: Ticket) -> None:
         call = cast(Call, ticket)
-        timeout = call.deadline - call.made_at
+        timeout = max(call.deadline - call.made_at, 0)
         self._end(call, DeadlineExceeded(f"the request could not finish within {timeout:.3g} s"))
 
     def preempted(self, grant: Grant) -> None:
@@ -156,8 +157,9 @@ class Dispatcher(Observer):
         ]
         if not all(claim.granted for claim in call.claims):
             self._move(call, BLOCKED)
-            lend_priority(call)
         granted()
+        if call.state == BLOCKED:
+            lend_priority(call)
 
     def _enqueue_if_unblocked(self, call: Call) -> None:
         for claim in call.claims:

@@ -1,8 +1,10 @@
 """All that an actor keeps about one of its signatures."""
 
 import math
+import sys
 from collections.abc import Hashable
 
+import attrs
 import numpy as np
 
 from .._backends.protocol import Program
@@ -51,6 +53,12 @@ class Route:
                 workload = Workload(self.costs, size)
             self._workloads[shapes] = workload
         return workload
+
+    def stop_padding(self) -> None:
+        """A batch's outputs had shapes that the trials did not foresee, so it was run in vain."""
+        assert self.merger is not None
+        self.merger = attrs.evolve(self.merger, shortest=sys.maxsize)
+        self._workloads = {}
 
     def _pool(self, key: Hashable) -> object:
         """A stand-in for the key, which is quicker to hash and compare."""

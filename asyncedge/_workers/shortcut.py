@@ -93,7 +93,7 @@ class Shortcut:
         for call in tuple(self._offered):
             if call.workload.rows > room:
                 break
-            if call.pool == head.pool and call.deadline > now:
+            if call.pool == head.pool and call.priority == head.priority and call.deadline > now:
                 del self._offered[call]
                 calls.append(call)
                 room -= call.workload.rows

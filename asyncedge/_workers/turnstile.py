@@ -31,7 +31,7 @@ class Turnstile:
         if call in self._inside:
             return True
         is_next = self._has_room() and not self._waiting
-        if not is_next and all(call.priority < other.priority for other in self._inside):
+        if not is_next and self._outranks_all_inside(call):
             self._inside[call] = None
             return True
         self._waiting[call] = _Place(call)
@@ -39,8 +39,12 @@ class Turnstile:
         return bool(is_next and self._next_in())
 
     def promote(self, call: Call) -> None:
-        if place := self._waiting.get(call):
-            self._scheduler.promote(place, call.priority, None)
+        if call in self._waiting and self._outranks_all_inside(call):
+            self._scheduler.remove(self._waiting.pop(call))
+            self._inside[call] = None
+            self._on_pass(call)
+        elif call in self._waiting:
+            self._scheduler.promote(self._waiting[call], call.priority, None)
 
     def leave(self, call: Call) -> None:
         if grant := self._inside.pop(call, None):
@@ -52,6 +56,9 @@ class Turnstile:
             while passing := self._next_in():
                 self._on_pass(passing)
             self._is_turning = False
+
+    def _outranks_all_inside(self, call: Call) -> bool:
+        return all(call.priority < other.priority for other in self._inside)
 
     def _has_room(self) -> bool:
         """Those that went straight through count too, though they hold no slot."""

@@ -13,6 +13,7 @@ from flatbuffers import flexbuffers
 from asyncedge import InferenceError, InputError, LoadError, Preference, TensorBuffer, scheduling
 from asyncedge._backends.tflite import capi
 from asyncedge._backends.tflite.flatbuffer import Scalar
+from asyncedge._monitor import monitor
 
 from . import stock
 from .fakes import tag
@@ -382,7 +383,8 @@ async def test_only_the_fast_single_answer_takes_several_cores(load, models, pre
     for _ in range(8):
         await model.run(random_rows(*model.inputs["x"].shape))
     await eventually(lambda: not model._actor.replicas._being_made)
-    widths = {kind.threads for kind, idle in model._actor.replicas.idle.items() if idle}
+    with monitor:  # The thread that made it may still be putting it away.
+        widths = {kind.threads for kind, idle in model._actor.replicas.idle.items() if idle}
     assert widths == ({1, 2} if preference == Preference.FAST_SINGLE_ANSWER else {1})
 
 

@@ -16,6 +16,7 @@ import pytest
 from asyncedge import DeadlineExceeded, Overloaded, Priority, _platform, scheduling
 from asyncedge._backends.protocol import Kind
 from asyncedge._backends.tflite import ports
+from asyncedge._monitor import monitor
 from asyncedge._scheduling import estimates
 from asyncedge._workers import yielding
 
@@ -231,7 +232,8 @@ async def test_no_request_waits_for_an_instance_with_more_threads(
         may_finish.set()
     await eventually(lambda: not replicas._being_made)
     assert_same(await model.run(x), expected, 1e-4)
-    assert (asked, bool(replicas.idle[Kind(2)])) == ([2], can_be_made)
+    with monitor:  # The worker may still be putting the instance away.
+        assert (asked, bool(replicas.idle[Kind(2)])) == ([2], can_be_made)
 
 
 async def test_a_starving_run_is_made_again_at_normal_priority(load_fake, engine, monkeypatch):

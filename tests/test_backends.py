@@ -9,7 +9,7 @@ from asyncedge import InferenceError, InputError, TensorSpec
 from asyncedge._backends.tflite import ports
 
 from . import stock
-from .helpers import assert_same, both_loops, only, tflite_runtimes
+from .helpers import assert_same, both_loops, eventually, only, tflite_runtimes
 from .models import onnx, random_kernels, random_rows, random_weights, tflite
 
 
@@ -40,6 +40,7 @@ async def test_convolutions(load, models):
     x = random_rows(*model.inputs["x"].shape)
     for _ in range(5):  # Enough for a lone caller to be given every core.
         assert_same(await model.run(x), stock.run(content, {"x": x}), 1e-4)
+        await eventually(lambda: not model._actor.replicas._being_made)
 
 
 @pytest.mark.parametrize(

@@ -96,12 +96,17 @@ async def test_callers_of_a_brief_model_batch_among_themselves(load, models, mon
     assert (model.statistics().completed, model.statistics().failed) == (17, 1)
 
 
-async def test_buffers_in_a_batch(load, models, one_core, together):
+async def test_buffers_in_a_batch(load, load_fake, models, one_core):
     model = await load(models.identity((None, 1)), one_core, batching=8)
     out = TensorBuffer.allocate((1, 1), "float32")
-    requests = await together(model, [tag(1), TensorBuffer.allocate((1, 1), "float32")])
-    await model.run(tag(3), out={"y": out})
+    blocker, fake = await load_fake(one_core)
+    await fake.hold(blocker, 0)
+    requests = [model.submit(x) for x in (tag(1), TensorBuffer.allocate((1, 1), "float32"))]
+    writer = model.submit(tag(3), out={"y": out})
+    fake.release()
+    await writer.result()
     assert [(await request.result()).array for request in requests] == [1, 0]
+    assert model.statistics().runs == 1
     assert (await model.run(out)).array == 3
 
 

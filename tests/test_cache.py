@@ -12,7 +12,7 @@ from asyncedge import open_engine
 from asyncedge._backends.cache import Cache
 
 from . import stock
-from .helpers import ROOT, assert_same, python, stoppable_runtimes
+from .helpers import ROOT, assert_same, eventually, python, stoppable_runtimes
 from .models import random_rows, random_weights
 
 X = random_rows(1, 64)
@@ -68,6 +68,9 @@ async def test_a_cache_that_is_unusable_or_vanishes_does_no_harm(make_engine, mo
     for callers in (4, 1, 1, 1, 1, 1):  # Which calls for more instances, narrow and wide.
         for request in [model.submit(x) for _ in range(callers)]:
             assert_same(await request.result(), stock.run(dense(models), {"x": x}), 1e-4)
+        await eventually(lambda: not model._actor.replicas._being_made)
+    if model.runtime == "litert":  # An ONNX model keeps no source to make a wide one from.
+        assert model.errors.read() == []
 
 
 @stoppable_runtimes

@@ -16,6 +16,7 @@ import trio.testing
 from asyncedge import BufferPool, DeadlineExceeded, InferenceError, RequestCancelled, TensorBuffer
 from asyncedge._backends.protocol import Kind
 from asyncedge._monitor import monitor
+from asyncedge._scheduling import estimates
 
 from .fakes import FakeProgram, tag
 from .helpers import (
@@ -35,6 +36,7 @@ async def assert_the_core_is_free(model):
     with anyio.fail_after(20):
         assert (await model.run(5)).array == 5
     assert model.statistics().cancelled + model.statistics().expired == 1
+    assert not model.statistics().crashes  # A run that is given up as hung frees its core too.
 
 
 @stoppable_runtimes
@@ -91,6 +93,8 @@ async def test_xnnpack_is_interrupted_between_barriers(load, models, one_core, b
     await mid_run(model)
     request.cancel()
     await (await load(models.identity(()), one_core)).run(1, timeout=20)
+    await eventually(lambda: model.statistics().runs)
+    assert not model.statistics().crashes
 
 
 CTRL_C = """
@@ -180,7 +184,8 @@ async def test_a_waiting_request_never_runs(load_fake, one_core):
 
 
 @both_loops
-async def test_a_caller_that_is_already_cancelled_starts_nothing(load, models):
+async def test_a_caller_that_is_already_cancelled_starts_nothing(load, models, monkeypatch):
+    monkeypatch.setattr(estimates, "BRIEF", 60)
     model = await load(models.identity(()))
     for runs in range(10):  # Both before and after the model is known to be brief.
         with anyio.CancelScope() as scope:
@@ -191,7 +196,8 @@ async def test_a_caller_that_is_already_cancelled_starts_nothing(load, models):
         await model.run(1)
 
 
-async def test_run_is_always_a_checkpoint(load, models):
+async def test_run_is_always_a_checkpoint(load, models, monkeypatch):
+    monkeypatch.setattr(estimates, "BRIEF", 60)  # So all runs but the first are on the caller.
     model = await load(models.identity(()))
     for _ in range(10):
         with trio.testing.assert_checkpoints():

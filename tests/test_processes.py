@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -71,6 +72,12 @@ async def test_a_crash_fails_only_what_was_running(one_core):
 @x86
 async def test_a_model_that_keeps_crashing_is_failed_until_a_reload(one_core, monkeypatch):
     monkeypatch.setattr(supervisor, "MAX_CRASHES", 3)
+    reopened_at, reopen = [], supervisor.Supervisor._reopen
+    monkeypatch.setattr(
+        supervisor.Supervisor,
+        "_reopen",
+        lambda s: reopened_at.append(time.monotonic()) or reopen(s),
+    )
     model = await one_core.load(remainder(), worker="process")
     events = one_core.open_events()
     for request in [model.submit(FATAL) for _ in range(6)]:
@@ -81,7 +88,7 @@ async def test_a_model_that_keeps_crashing_is_failed_until_a_reload(one_core, mo
     assert (model.statistics().crashes, one_core.statistics().health) == (3, "failed")
     changes = [event for event in events.drain() if isinstance(event, HealthEvent)]
     assert [event.kind for event in changes] == [*["restarting", "healthy"] * 2, "failed"]
-    assert changes[3].time - changes[2].time >= 4 * supervisor.FIRST_BACKOFF_SECONDS
+    assert reopened_at[1] - changes[1].time >= 4 * supervisor.FIRST_BACKOFF_SECONDS
     await model.reload(remainder())
     assert (await model.run(HARMLESS)).array == 3
 

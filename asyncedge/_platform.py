@@ -280,6 +280,12 @@ def shared_memory(size: int) -> int:
     return descriptor
 
 
+def map_shared_memory(descriptor: int) -> mmap.mmap:
+    pages = mmap.mmap(descriptor, 0)
+    pages.madvise(mmap.MADV_DONTDUMP)  # A core dump would fill in every page of it.
+    return pages
+
+
 def discard_pages(pages: mmap.mmap, offset: int, size: int) -> None:
     pages.madvise(mmap.MADV_REMOVE, offset, size)
 

@@ -3,6 +3,7 @@ import itertools
 import json
 import tempfile
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -231,6 +232,27 @@ async def test_sampling_and_the_last_subscriber(engine, load, models):
         for _ in range(8):
             await model.run({"a": [1], "b": [1]})
     assert (len(ops_of(sparse.drain())), len(ops_of(dense.drain()))) == (4, 8)
+
+
+@only("litert")
+async def test_sampling_leaves_out_no_model_of_a_fixed_round(engine, load):
+    chain = [await load(tflite.subtract((1,)), name=name) for name in ("first", "second")]
+    async with engine.open_events(ops=True, sample_every=2) as channel:
+        for model in chain * 2:
+            await model.run({"a": [1], "b": [1]})
+    assert sorted(op.model for op in ops_of(channel.drain())) == ["first", "second"]
+
+
+async def test_a_displaced_run_does_not_count_as_busy(load_fake, one_core):
+    model, fake = await load_fake(one_core)
+    start = time.monotonic()
+    requests = [await fake.hold(model, 1, priority=900), await fake.hold(model, 2, priority=0)]
+    overlap_from = time.monotonic()
+    await eventually(lambda: time.monotonic() - overlap_from > 2 * (overlap_from - start))
+    fake.release()
+    for request in requests:
+        await request.result()
+    assert 0 < model.statistics().busy_seconds <= time.monotonic() - start
 
 
 @only("litert")

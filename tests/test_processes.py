@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,6 +19,7 @@ import pytest
 from asyncedge import HealthEvent, InferenceError, LoadError, StateLost, TensorBuffer, WorkerCrashed
 from asyncedge._monitor import monitor
 from asyncedge._workers import dispatcher, supervisor
+from asyncedge._workers.remote import process, wire
 
 from .fakes import FakeProgram, tag
 from .helpers import FOR_EVER, ROOT, both_loops, eventually, mid_run, process_state, python
@@ -118,6 +121,7 @@ async def test_a_hung_process_is_killed_and_replaced(one_core, monkeypatch, hang
             await request.result()
     assert (await model.run(3)).array == 3
     assert not is_alive(pid)
+    assert "hung" in model.errors.read()[0]
 
 
 async def test_a_hung_thread_gives_up_its_slot(load_fake, one_core):
@@ -167,6 +171,50 @@ async def test_a_large_frame_is_copied_once_each_way(engine):
         assert tracemalloc.get_traced_memory()[1] < 1.1 * x.nbytes
     finally:
         tracemalloc.stop()
+
+
+async def test_outputs_of_varying_sizes_stay_in_shared_memory(engine, monkeypatch):
+    model = await engine.load(onnx.identity((None,)), worker="process", preference="low_power")
+    await model.run(np.ones(10_000))
+    monkeypatch.delattr(wire, "restored")
+    for size in (9_000, 10_000, 10, 9_500):
+        assert ((await model.run(np.arange(float(size)))).array == np.arange(size)).all()
+
+
+async def test_shared_memory_stays_out_of_core_dumps(engine):
+    model = await engine.load(onnx.identity(()), worker="process")
+    for pid in ("self", model.pid):
+        mappings = Path(f"/proc/{pid}/smaps").read_text()
+        flags = re.findall(r"memfd:asyncedge.*?VmFlags:([^\n]*)", mappings, re.DOTALL)
+        assert {"dd" in each.split() for each in flags} == {True}
+
+
+async def test_the_applications_default_socket_timeout_does_not_matter(engine):
+    socket.setdefaulttimeout(1e-6)
+    try:
+        model = await engine.load(onnx.identity(()), worker="process")
+        assert (await model.run(1)).array == 1
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+async def test_a_replacement_that_hangs_as_it_starts_is_replaced(engine, monkeypatch):
+    model = await engine.load(onnx.identity(()), worker="process", watchdog=1e-3)
+    monkeypatch.setattr(supervisor, "LOADING_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "MAX_CRASHES", 3)
+    monkeypatch.setattr(process, "_START", "import signal; signal.pause()")
+    os.kill(model.pid, signal.SIGKILL)
+    await eventually(lambda: model.statistics().health == "failed")
+    assert "while loading it" in model.errors.read()[-1]
+
+
+async def test_a_restart_that_finds_no_room_is_no_crash(engine, monkeypatch):
+    model = await engine.load(onnx.identity(()), worker="process")
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._roster._budget, "limit", 0)
+        os.kill(model.pid, signal.SIGKILL)
+        await eventually(lambda: model.statistics().health == "unloaded")
+    assert ((await model.run(1)).array, model.statistics().crashes) == (1, 1)
 
 
 async def test_nothing_outlives_the_engine(make_engine):

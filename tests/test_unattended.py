@@ -26,7 +26,7 @@ from asyncedge._backends.onnx import graph as onnx_graph
 from asyncedge._backends.source import Source
 from asyncedge._backends.tflite import analysis, patch, side_files
 from asyncedge._tensors import memory
-from asyncedge._workers import budget, opening
+from asyncedge._workers import budget, loading, opening
 
 from .fakes import tag
 from .helpers import both_loops, eventually, python, stoppable_runtimes, tflite_runtimes
@@ -146,6 +146,18 @@ async def test_the_least_recently_used_model_makes_room(three_in_room_for_two):
     async with anyio.create_task_group() as tasks:
         for n in range(3):
             tasks.start_soon(keep_asking, n)
+
+
+async def test_loads_at_once_do_not_hold_each_others_room(make_engine, monkeypatch):
+    engine, inside, load = make_engine(memory_budget=10**9), [], loading.load
+
+    def load_alone(*arguments):
+        inside.append(engine._roster._loaders.acquire(blocking=False))
+        return load(*arguments)
+
+    monkeypatch.setattr(loading, "load", load_alone)
+    await engine.load(onnx.identity(()))
+    assert inside == [False]
 
 
 async def test_what_cannot_fit_is_an_error(three_in_room_for_two, monkeypatch):

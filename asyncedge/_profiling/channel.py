@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 import attrs
 import trio
@@ -30,7 +31,7 @@ class Subscription:
     is_waking: bool = False
     woken_at: float = 0.0
     dropped: int = 0
-    runs_seen: int = 0
+    runs_seen: WeakKeyDictionary[object, int] = attrs.Factory(WeakKeyDictionary)
     has_ended: bool = False
     waiters: list[TaskWaiter] = attrs.Factory(list)
     runs_unread: int = 0
@@ -52,9 +53,11 @@ class Subscription:
             self.is_waking = True
             self.set_alarm(max(self.woken_at + _WAKE_INTERVAL, monotonic()), self.wake)
 
-    def samples_this_run(self) -> bool:
-        self.runs_seen += 1
-        return (self.runs_seen - 1) % self.ops_every == 0
+    def samples(self, signature: object) -> bool:
+        """Each has its own count, or one that always takes the same turn would never be timed."""
+        seen = self.runs_seen.get(signature, 0)
+        self.runs_seen[signature] = seen + 1
+        return seen % self.ops_every == 0
 
     def end(self) -> None:
         self.has_ended = True

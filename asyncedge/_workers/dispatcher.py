@@ -114,6 +114,7 @@ class Dispatcher(Observer):
             self._let_go(call)
         supervisor.hung_jobs += 1
         if job.actor.traits.is_remote and job.replica:
+            job.actor.errors.add(str(error))  # Its death will tell only of the signal.
             job.program.kill_hung(job.replica.instance)
         else:
             supervisor.note_crash(job.program, error)
@@ -142,9 +143,13 @@ class Dispatcher(Observer):
         self._end(call, DeadlineExceeded(f"the request could not finish within {timeout:.3g} s"))
 
     def preempted(self, grant: Grant) -> None:
+        if job := cast(Call, grant.tickets[0]).job:
+            job.displaced_at = monotonic()
         _announce_all(grant, "preempted")
 
     def resumed(self, grant: Grant) -> None:
+        if job := cast(Call, grant.tickets[0]).job:
+            job.displaced_seconds += monotonic() - job.displaced_at
         _announce_all(grant, "resumed")
 
     def _admit(self, call: Call) -> None:
@@ -222,7 +227,7 @@ class Dispatcher(Observer):
             self.scheduler.finish(grant, seconds, now, completed=bool(job.results))
         if job.seconds:
             actor.tally.runs += 1
-            actor.tally.busy_seconds += job.seconds * grant.width
+            actor.tally.busy_seconds += job.seconds_in_its_slots(now) * grant.width
         if job.results:
             actor.supervisor.crashes_in_a_row = 0
         elif isinstance(error, WorkerCrashed):
@@ -260,9 +265,6 @@ class Dispatcher(Observer):
         if call.alarm:
             self.alarms.cancel(call.alarm)
             call.alarm = None
-        for waiter in call.waiters:
-            waiter.wake()
-        call.waiters.clear()
         if type(outcome) is Result:
             actor.tally.note_latency(monotonic() - call.made_at)
             self._move(call, COMPLETED)
@@ -270,6 +272,9 @@ class Dispatcher(Observer):
             self._move(call, CANCELLED)
         else:
             self._move(call, EXPIRED if isinstance(outcome, DeadlineExceeded) else FAILED)
+        for waiter in call.waiters:
+            waiter.wake()
+        call.waiters.clear()
         if call.job is None:
             actor.supervisor.forget(call)
             self._let_go(call)

@@ -26,7 +26,7 @@ _WORTH_A_CORE = 1e-3
 class Job:
     # Most jobs leave these as they are, and a class attribute costs them nothing.
     is_hung = stopped = starved = False
-    seconds = 0.0
+    seconds = displaced_at = displaced_seconds = 0.0
     kind = NARROW
     op_listeners: Sequence[Subscription] = ()
     results: Sequence[Result] = ()
@@ -46,7 +46,7 @@ class Job:
         self.facts = (now, len(self.calls), worker)
         # A sequence's hidden state cannot move to a profiled instance.
         if (listeners := self.actor.op_profiles.listeners) and not self.seat:
-            self.op_listeners = [listener for listener in listeners if listener.samples_this_run()]
+            self.op_listeners = [each for each in listeners if each.samples(self.calls[0].route)]
         if grant.width > 1 or self.op_listeners:
             self.kind = Kind(
                 grant.width, self.niceness * (grant.width > 1), bool(self.op_listeners)
@@ -111,6 +111,11 @@ class Job:
             except (LoadError, OSError) as error:  # Profiling is a luxury.
                 self.actor.errors.add(f"an instance to profile could not be made: {error}")
         return Replica(self.program.instantiate_as(NARROW), NARROW)
+
+    def seconds_in_its_slots(self, now: float) -> float:
+        """While it is displaced, they count for the run that took them."""
+        displaced = self.displaced_seconds + self.grant.preempted * (now - self.displaced_at)
+        return max(self.seconds - displaced, 0.0)
 
     def finish(self) -> None:
         """Inside the monitor."""

@@ -49,7 +49,11 @@ class Opener:
             if self.arena
             else RayProgram(opening, self._replicas, interrupter)
         )
-        return program, program.instantiate(1), program.device
+        try:
+            return program, program.instantiate(1), program.device
+        except BaseException:
+            program.close()
+            raise
 
     def settle(self, program: Program, device: Device, will_reopen: bool) -> None:
         """After the first opening: let go of the model's bytes, but for a copy on disk if needed.

@@ -40,7 +40,7 @@ class Statistics:
     runs: int
     """Native runs. A batch is one."""
     busy_seconds: float
-    """Device time spent in runs. On the CPU, each core counts."""
+    """Device time spent in runs, while not displaced. On the CPU, each core counts."""
     crashes: int
     """Workers that died or hung."""
     health: Health

@@ -10,6 +10,7 @@ from .._errors import AsyncEdgeError, LoadError, WorkerCrashed
 from .._loop import Waiter
 from .._monitor import monitor
 from .._profiling.events import Health, HealthEvent
+from .alarms import Alarm
 from .budget import Budget
 from .call import Call, waits_for
 from .loading import Loaded
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 # After this many crashes with no good run between them, a model is marked failed.
 MAX_CRASHES = 5
 FIRST_BACKOFF_SECONDS = 0.05
+# A worker has at least this long to load its model again, however short its runs' watchdog is.
+LOADING_SECONDS = 300.0
 
 
 class Supervisor:
@@ -47,7 +50,7 @@ class Supervisor:
         self._failure: WorkerCrashed | None = None
         self._is_changing = False
         self._may_reopen_at = 0.0
-        self._has_idle_alarm = False
+        self._idle_alarm: Alarm | None = None
         self._askers: list[Waiter] = []
         self._parked: dict[Call, None] = {}
         self._adopt(loaded.program)
@@ -103,17 +106,16 @@ class Supervisor:
         """The actor has no request, job or sequence left."""
         self.used_at = monotonic()
         self._budget.note_idle()
-        if self._actor.identity.recipe.idle_timeout is not None and not self._has_idle_alarm:
+        if self._actor.identity.recipe.idle_timeout is not None and not self._idle_alarm:
             self._check_idleness()
 
     def _check_idleness(self) -> None:
-        self._has_idle_alarm = False
+        self._idle_alarm = None
         due = self.used_at + (self._actor.identity.recipe.idle_timeout or 0)
         if self.is_idle() and due <= monotonic():
             self.evict()
         elif self.is_idle():
-            self._has_idle_alarm = True
-            self._actor.dispatcher.alarms.set(due, self._check_idleness)
+            self._idle_alarm = self._actor.dispatcher.alarms.set(due, self._check_idleness)
 
     def evict(self) -> None:
         self.is_leaving = True
@@ -211,22 +213,37 @@ class Supervisor:
         self._wake_askers()
 
     def _reopen(self) -> tuple[Program, Instance] | None:
+        has_room = False
         try:
             self._budget.make_room(self._charge, self._charge.size, self.interrupter)
-            if self.interrupter.is_set:
-                return None
-            program, first, _ = self._opener.open(self.interrupter)
+            has_room = True
+            return None if self.interrupter.is_set else self._open_in_time()
         except Exception as cause:
             error = LoadError(f"cannot load model {self._actor.name!r} again: {cause}")
             with monitor:
                 self._budget.release(self._charge)
-                if self._away == "restarting" and not self._actor.closed:
+                was_restarting = self._away == "restarting" and not self._actor.closed
+                if was_restarting and has_room:
                     self._count_crash(error)
-                    self.announce(str(error))
                 else:
+                    self._away = "unloaded"
                     self._fail_parked(error)
+                if was_restarting:
+                    self.announce(str(error))
             return None
-        return program, first
+
+    def _open_in_time(self) -> tuple[Program, Instance]:
+        """What hung a run, such as a wedged driver, may hang the next worker's start too."""
+        attempt, alarms = Interrupter(), self._actor.dispatcher.alarms
+        patience = max(self._actor.identity.recipe.watchdog, LOADING_SECONDS)
+        with monitor:
+            alarm = alarms.set(monotonic() + patience, attempt.set)
+        try:
+            with self.interrupter.killing_with(attempt.set):
+                return self._opener.open(attempt)[:2]
+        finally:
+            with monitor:
+                alarms.cancel(alarm)
 
     def _resume(self, program: Program, first: Instance) -> None:
         actor = self._actor
@@ -255,6 +272,8 @@ class Supervisor:
     def stop(self) -> None:
         self.is_leaving = True
         self.interrupter.set()
+        if self._idle_alarm:
+            self._actor.dispatcher.alarms.cancel(self._idle_alarm)
         self._wake_askers()
 
     def close(self) -> None:

@@ -28,14 +28,18 @@ class Place(NamedTuple):
     dtype: np.dtype[Any]
 
 
+# For an output: its name, where the last one lay, and how many bytes there is room for.
+Offer = tuple[str, Place, int]
+
+
 def view(pages: mmap.mmap, place: Place) -> Array:
     return np.ndarray(place.shape, place.dtype, pages, place.offset)
 
 
 class Arena:
     def __init__(self) -> None:
-        self.descriptor = _platform.shared_memory(size := 8 * _platform.total_memory())
-        self.pages = mmap.mmap(self.descriptor, size)
+        self.descriptor = _platform.shared_memory(8 * _platform.total_memory())
+        self.pages = _platform.map_shared_memory(self.descriptor)
         self._start = memory.address(np.frombuffer(self.pages, np.uint8, 1))
         self._used = 0
         self._is_open = True
@@ -65,9 +69,7 @@ class Arena:
         memory.check_room(needed)
         size = max(1 << (needed - 1).bit_length(), mmap.PAGESIZE)
         with self._lock:
-            if (
-                not self._is_open
-            ):  # The request is about to be refused, or to move to a new version.
+            if not self._is_open:  # The request is about to be refused, or to move on.
                 return memory.aligned(shape, dtype)
             pages = self.pages
             free = self._warm[size] or self._cold[size]

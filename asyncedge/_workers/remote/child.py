@@ -17,13 +17,13 @@ from ... import _platform
 from ..._backends.protocol import Kind
 from ..._errors import AsyncEdgeError, InferenceError
 from . import wire
-from .arena import Place, view
+from .arena import Offer, Place, view
 from .host import Host, Order
 
 
 def main(control_descriptor: int, setup_descriptor: int, arena: int, lifeline: int) -> None:
     _platform.die_with_pipe(lifeline)
-    pages = mmap.mmap(arena, 0)
+    pages = _platform.map_shared_memory(arena)
     with socket.socket(fileno=setup_descriptor) as setup:
         hosts: list[Host] = []
 
@@ -84,7 +84,7 @@ class _Lane:
         order: tuple[Any, ...],
         begun: int,
         inputs: list[Any],
-        offered: dict[int, tuple[str, Place]],
+        offered: dict[int, Offer],
         shapes_are_known: bool,
     ) -> tuple[list[Any], bool]:
         """Outputs go to the places that were offered for them, where they fit."""
@@ -92,17 +92,17 @@ class _Lane:
         arrays = [
             view(self._pages, x) if isinstance(x, Place) else wire.restored(x) for x in inputs
         ]
-        targets = {name: view(self._pages, place) for name, place in offered.values()}
+        targets = {name: view(self._pages, place) for name, place, _ in offered.values()}
         outputs, asynchronous = self._host.run(
             number, kind, Order(*order), arrays, targets if shapes_are_known else None
         )
         replies: list[Any] = []
         for position, array in enumerate(outputs):
-            target = targets[offered[position][0]] if position in offered else None
-            if target is None or array.nbytes > target.nbytes:
+            if position not in offered or array.nbytes > offered[position][2]:
                 replies.append(wire.flattened(array))
                 continue
-            replies.append(Place(offered[position][1].offset, array.shape, array.dtype))
-            if array is not target:
+            name, place, _ = offered[position]
+            replies.append(Place(place.offset, array.shape, array.dtype))
+            if array is not targets[name]:
                 np.copyto(view(self._pages, replies[-1]), array)
         return replies, asynchronous

@@ -22,7 +22,7 @@ from ..._tensors import memory
 from ..._tensors.specs import Array, Shape
 from ..opening import Interrupter, Opening
 from . import wire
-from .arena import Arena, Place, view
+from .arena import Arena, Offer, Place, view
 from .host import Order
 from .proxy import RemoteInstance, RemoteProgram
 
@@ -38,8 +38,8 @@ main(*map(int, sys.argv[1:5]))
 class ProcessProgram(RemoteProgram):
     def __init__(self, opening: Opening, arena: Arena, interrupter: Interrupter) -> None:
         self.arena = arena
-        self.control, far_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        setup, far_setup = socket.socketpair()
+        self.control, far_control = wire.pair(socket.SOCK_SEQPACKET)
+        setup, far_setup = wire.pair()
         reading, writing = os.pipe()
         far_lifeline, self._lifeline = io.FileIO(reading), io.FileIO(writing, "w")
         with far_control, far_setup, far_lifeline:
@@ -130,9 +130,9 @@ class _ProcessInstance(RemoteInstance):
         self._begun_at = (self._arena.place_of(self._begun) or [0])[0]
         self._last_wait = math.inf
         self._blocks: dict[int, Array] = {}
-        self._offered: dict[int, tuple[str, Place]] = {}
+        self._offered: dict[int, Offer] = {}
         self._last_run: tuple[int, list[Shape]] | None = None
-        self._lane, far_lane = socket.socketpair()
+        self._lane, far_lane = wire.pair()
         with far_lane, contextlib.suppress(OSError):  # The first call finds out.
             message = wire.CONTROL.pack(wire.NEW_LANE, self.number, 0)
             socket.send_fds(program.control, [message], [far_lane.fileno()])
@@ -188,7 +188,7 @@ class _ProcessInstance(RemoteInstance):
             fits = target is not None and target.shape == source.shape
             array = target if target is not None and fits else np.empty_like(source)
             array[...] = source
-            self._offered[position] = (name, reply)
+            self._offered[position] = (name, reply, self._blocks[position].nbytes)
             return array
         array = wire.restored(reply)
         self._offer(position, name, array.shape, array.dtype)
@@ -198,7 +198,7 @@ class _ProcessInstance(RemoteInstance):
         if math.prod(shape) * dtype.itemsize > memory.SMALL and not dtype.hasobject:
             self._blocks[position] = self._arena.shared(shape, dtype)
             if place := self._arena.place_of(self._blocks[position]):
-                self._offered[position] = (name, place)
+                self._offered[position] = (name, place, self._blocks[position].nbytes)
 
     def send_stop(self, serial: int) -> None:
         with contextlib.suppress(OSError):  # Dead or hung, which the supervisor deals with.

@@ -30,6 +30,13 @@ class Raw(NamedTuple):
     dtype: str
 
 
+def pair(kind: socket.SocketKind = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(type=kind)
+    for end in ends:
+        end.setblocking(True)  # Whatever default timeout the application has set.
+    return ends
+
+
 def flattened(array: Array) -> Raw | Array:
     return array if array.dtype.kind in "OV" else Raw(array.tobytes(), array.shape, array.dtype.str)
 

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from asyncedge._cli import main
+from asyncedge._cli.labels import read_labels
 
 from .helpers import only
 from .models import random_weights, tflite
@@ -123,7 +124,6 @@ def test_files_that_are_in_doubt_are_refused(cli, tmp_path, files, words):
         "ant\n\ncafé\n",
         "0 ant\n1 bee\n2  café\n",
         "2 café\n0 ant\n1 bee\n",
-        "1 ant\n2 bee\n3 café\n",
     ],
 )
 def test_run_names_the_best_scores(cli, tmp_path, text):
@@ -155,6 +155,11 @@ def test_mistakes_get_one_line(cli, tmp_path, arguments, words):
     message = cli(tflite.identity((2,), "int8", (1.0, 0)), "run", *arguments, status=1)
     assert words in message
     assert message.count("\n") == 1
+
+
+def test_labels_that_count_from_one_keep_their_numbers(tmp_path):
+    (tmp_path / "labels.txt").write_text("2 stars\n1 star\n")
+    assert read_labels(tmp_path / "labels.txt") == ["1 star", "2 stars"]
 
 
 def test_bench(cli, models):

@@ -152,6 +152,20 @@ def test_a_lease_whose_reader_has_ended_goes_back(where):
     assert asyncio.run(main()) == [0, 1, 2]
 
 
+@both_loops
+async def test_a_lease_goes_back_when_its_reader_ends_while_others_wait():
+    got = []
+
+    async def read_one(results):
+        got.append((await anext(results))[0])
+
+    stream = Stream(range(9)).lease(BufferPool(1, "int8", size=1))
+    async with stream.open() as results, anyio.create_task_group() as tasks:
+        for _ in range(3):
+            tasks.start_soon(read_one, results)
+    assert got == [0, 1, 2]
+
+
 def test_a_lease_lasts_while_the_task_that_awaited_the_read_does():
     async def main():
         pool, got, done = BufferPool(1, "int8", size=1), [], asyncio.Event()

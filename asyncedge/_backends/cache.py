@@ -57,20 +57,23 @@ class Cache:
     def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self.folder = folder
         self._max_bytes = max_bytes
+        self._is_utf_8 = not re.search(r"[\udc80-\udcff]", str(folder))
+        """The runtimes take no other paths."""
 
     def fetch(self, key: list[str], build: Callable[[Path], None]) -> Entry | None:
         """The entry for `key` on this processor, after `build(folder)` if there is none yet."""
+        if not self._is_utf_8:
+            return None
         whole_key = json.dumps([_LAYOUT, *key, _platform.processor()])
         digest = hashlib.sha256(whole_key.encode()).hexdigest()
         folder = self.folder / f"entry-{digest[:40]}"
         try:
-            str(folder).encode()  # The runtimes take only paths that are UTF-8.
             entry = self._open(folder)
             if entry is None:
                 self._build(folder, build)
                 entry = self._open(folder)
                 self._evict()
-        except (OSError, UnicodeEncodeError):
+        except OSError:
             return None
         return entry
 
@@ -89,9 +92,8 @@ class Cache:
 
     def writable_folder(self) -> Path | None:
         """The first choice for temporary files, as the system's folder is often in memory."""
-        return (
-            self.folder if os.path.isdir(self.folder) and os.access(self.folder, os.W_OK) else None
-        )
+        is_writable = os.path.isdir(self.folder) and os.access(self.folder, os.W_OK)
+        return self.folder if is_writable and self._is_utf_8 else None
 
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
         return _draft(self.writable_folder())

@@ -22,10 +22,11 @@ def read_labels(path: str) -> list[str]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}); save it as that") from None
     matches = [_NUMBERED.fullmatch(line) for line in lines if line]
-    numbered = {int(match[1]): match[2] for match in matches if match}
-    for first in (0, 1):
-        if numbered.keys() == set(indices := range(first, first + len(matches))):
-            return [numbered[index] for index in indices]
+    numbered = {int(match[1]): match for match in matches if match}
+    if numbered.keys() == set(indices := range(len(matches))):
+        return [numbered[index][2] for index in indices]
+    if numbered.keys() == set(counts := range(1, len(matches) + 1)):
+        return [numbered[count][0] for count in counts]  # It may be a part of the label: "2 stars".
     return lines
 
 

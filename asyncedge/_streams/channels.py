@@ -99,6 +99,9 @@ class Inlet:
         self._outlets, self._open = [], 0
         self._wake_all()
 
+    def has_readers(self) -> bool:
+        return bool(self._readers)
+
     def wake_one(self) -> None:
         if self._readers:
             self._readers.popleft().set()

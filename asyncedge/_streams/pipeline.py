@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from time import monotonic
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -53,11 +54,12 @@ class Pipeline:
         stack = contextlib.AsyncExitStack()
         buffer = await stack.enter_async_context(pool.lease())
         self._leased.add(stack)
-        return buffer, Lease(functools.partial(self._give_back_soon, stack))
+        return buffer, Lease(lambda: self.start_soon(functools.partial(self._give_back, stack)))
 
-    def _give_back_soon(self, stack: contextlib.AsyncExitStack) -> None:
+    def start_soon(self, chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Unless the stream has stopped."""
         if self._tasks is not None and self.stopped_at is None:
-            self._tasks.start_soon(self._give_back, stack)
+            self._tasks.start_soon(chore)
 
     async def _give_back(self, stack: contextlib.AsyncExitStack) -> None:
         self._leased.remove(stack)

@@ -3,6 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any, Generic, Self, TypeVar, cast
 
+import anyio
 import anyio.lowlevel
 
 from .._errors import ClosedError
@@ -13,6 +14,8 @@ from .statistics import StageStatistics
 
 T_co = TypeVar("T_co", covariant=True)
 
+_PATROL_SECONDS = 0.05
+
 
 class OpenStream(Generic[T_co]):
     """Made by `Stream.open`. It is an async iterator, and a cancelled read loses nothing."""
@@ -21,6 +24,7 @@ class OpenStream(Generic[T_co]):
         self._pipeline = pipeline
         self._users: dict[Item, set[Task]] = {}
         """Of each item with leases: the task that asked for it, and the one that awaited it."""
+        self._is_patrolling = False
 
     def statistics(self) -> dict[str, StageStatistics]:
         """By stage, from the sources on. It still works once the stream is closed."""
@@ -35,12 +39,20 @@ class OpenStream(Generic[T_co]):
             self._read_on(asker)
         return self._read(asker)
 
-    def _read_on(self, task: Task) -> None:
+    def _read_on(self, task: Task | None) -> None:
         for item, users in list(self._users.items()):
             users.discard(task)
             if all(map(has_ended, users)):
                 del self._users[item]
                 item.release()
+
+    async def _patrol(self) -> None:
+        """A task may end while others are waiting to read, and trio tells nobody of that."""
+        while self._users:
+            await anyio.sleep(_PATROL_SECONDS)
+            if self._pipeline.exit.has_readers():
+                self._read_on(None)
+        self._is_patrolling = False
 
     async def _read(self, asker: Task | None) -> T_co:
         pipeline = self._pipeline
@@ -51,6 +63,9 @@ class OpenStream(Generic[T_co]):
         if item is not None:
             if item.leases:
                 self._users[item] = set(filter(None, [asker, current_task()]))
+                if not self._is_patrolling:
+                    self._is_patrolling = True
+                    pipeline.start_soon(self._patrol)
             return cast(T_co, item.value)
         if pipeline.failure is not None:
             pipeline.failure_is_seen = True

@@ -154,8 +154,9 @@ class OnnxProgram(Program):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 if not path.exists() or _digest(shutil.copyfile(path, folder / name)) != digest:
                     raise LoadError(f"{path} has changed since it was loaded; use model.reload")
-            (folder / self._source.path.name).write_bytes(self._source.content)
-            return self._open(str(folder / self._source.path.name), options)
+            copy = folder / f"{folder.name}.onnx"  # A name that no side file has.
+            copy.write_bytes(self._source.content)
+            return self._open(str(copy), options)
 
     def _open(self, model: bytes | str, options: Any) -> Any:
         libraries = self._settings.custom_ops or []

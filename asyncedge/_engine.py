@@ -16,12 +16,12 @@ import platformdirs
 from . import _platform
 from ._arguments import above_zero, by_name, counting
 from ._backends.cache import Cache
-from ._backends.protocol import Settings
+from ._backends.protocol import OpenShape, Settings
 from ._backends.source import ModelSource, path_of
 from ._batching.declaration import Batching
 from ._device import Device, Preference
 from ._devices.choice import DeviceChoice
-from ._errors import InputError
+from ._errors import InputError, LoadError
 from ._model import Model
 from ._monitor import monitor
 from ._profiling.channel import Events, Subscription
@@ -120,6 +120,7 @@ class Engine:
             preference=Preference(preference),
             options=by_name("options", options),
             custom_ops=custom_ops,
+            shapes={name: _open_shape(s) for name, s in by_name("shapes", shapes).items()},
             weights={
                 name: np.array(as_array(array, f"weight {name!r}"), order="C")
                 for name, array in by_name("weights", weights).items()
@@ -130,9 +131,6 @@ class Engine:
             runtime=runtime,
             batching=batching,
             float_io=float_io,
-            shapes={
-                name: tuple(map(_plain, shape)) for name, shape in by_name("shapes", shapes).items()
-            },
             settings=settings,
             worker=worker,
             replicas=None if replicas is None else counting("replicas", replicas),
@@ -206,8 +204,11 @@ class Engine:
         await self.aclose()
 
 
-def _plain(size: Any) -> Any:
-    return int(size) if isinstance(size, np.integer) else size
+def _open_shape(given: Any) -> OpenShape:
+    sizes = tuple(given) if isinstance(given, Iterable) else (0,)
+    if not all(n is None or (isinstance(n, int | np.integer) and 0 < n < 2**31) for n in sizes):
+        raise LoadError(f"a shape has a positive integer or None for each axis, got {given!r}")
+    return tuple(size and int(size) for size in sizes)
 
 
 def open_engine(

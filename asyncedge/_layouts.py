@@ -37,7 +37,9 @@ def _with_shapes(route: Route, given: Mapping[str, Shape]) -> list[Shape]:
     for name, shape in given.items():
         if name not in visible:
             raise InputError(f"unknown input {name!r}; this model's inputs are {list(visible)}")
-        if not all(isinstance(size, int | np.integer) and 0 <= size < 2**31 for size in shape):
+        if np.ndim(shape) != 1 or not all(
+            isinstance(size, int | np.integer) and 0 <= size < 2**31 for size in shape
+        ):
             raise InputError(f"input {name!r} needs a length for each axis, got {shape}")
         check_shape(tuple(shape), visible[name])
     current = zip(route.signature.inputs, route.latest_shapes, strict=True)

@@ -188,7 +188,7 @@ class Model:
         """For these inputs, else the current ones. What only a run would tell is `None`."""
         return await self._ask(
             lambda actor, _, instance: layouts.output_shapes(
-                actor.route(signature), instance, input_shapes or {}
+                actor.route(signature), instance, by_name("input_shapes", input_shapes)
             )
         )
 

@@ -332,6 +332,28 @@ async def test_weights_that_two_ops_pack_differently(load):
     assert_same(await (await load(content)).run(inputs), stock.run(content, inputs))
 
 
+@only("litert")
+async def test_weights_that_two_ops_pack_with_other_biases(load):
+    g = tflite.Builder().graph()
+    x, weights, outputs = g.input("x", (1, 16)), g.constant(np.eye(16)), []
+    stored = {2: g.tensors[g.constant(np.arange(16), "int8")][2]}
+    for scale in (0.1, 0.5):
+        packed = g.tensor((16,), "int8", quantization=(scale, 0), extra=stored)
+        bias = g.op("DEQUANTIZE", [packed], (16,))
+        outputs.append(g.op("FULLY_CONNECTED", [x, weights, bias], (1, 16)))
+    content, inputs = g.finish(*outputs).build(), {"x": np.ones((1, 16), np.float32)}
+    assert_same(await (await load(content)).run(inputs), stock.run(content, inputs))
+
+
+@only("onnxruntime")
+async def test_an_optional_output_that_is_absent_is_empty(load):
+    kind = onnx.helper.make_tensor_type_proto(1, [1])
+    y = onnx.helper.make_value_info("y", onnx.helper.make_optional_type_proto(kind))
+    nodes = [onnx.node("Optional", [], ["y"], type=kind)]
+    model = await load(onnx.build(nodes, [onnx.value("x", (1,))], [y]))
+    assert (await model.run([1])).array.size == 0
+
+
 @tflite_runtimes
 async def test_a_failure_inside_a_loop_spares_the_next_run(load, one_core):
     builder = tflite.Builder()

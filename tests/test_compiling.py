@@ -150,6 +150,36 @@ async def test_a_fixed_axis_is_resized_only_on_request(load):
             await load(content, shapes=shapes)
 
 
+@tflite_runtimes
+@pytest.mark.parametrize("shape", [(None,), (1, None), (None, None)])
+async def test_a_model_that_cannot_be_allocated_at_the_files_lengths(load, shape):
+    for frame, options in [(160, {}), (441, {"shapes": {"x": (1, 882)[-len(shape) :]}})]:
+        content, x = tflite.reshape(shape, [-1, frame]), random_rows(1, 2 * frame)
+        model = await load(content, **options)
+        result = await model.run(x.reshape(x.shape[-len(shape) :]))
+        assert_same(result, {"y": x.reshape(2, frame)})
+    with pytest.raises(LoadError, match="give one with `shapes`"):
+        await load(content)
+
+
+@tflite_runtimes
+async def test_an_axis_may_be_freed_that_cannot_be_of_length_one(load):
+    g = tflite.Builder().graph()
+    x = g.input("x", (None,))
+    g.tensors[x][0] = tflite.Numbers([6])
+    y = g.op("RESHAPE", [x, g.constant([-1, 3], "int32")], (None, 3), name="y")
+    model = await load(g.finish(y).build(), shapes={"x": (None,)})
+    assert (await model.run(np.ones(9))).array.shape == (3, 3)
+
+
+async def test_shapes_follow_from_a_bound_input(load, models):
+    model = await load(models.subtract((None, 4)), weights={"a": np.ones((5, 4))})
+    assert (await model.buffer_requirements()).inputs["a"].size_bytes == 80
+    for shapes in ({"b": 4}, {"b": None}, [(1, 4)]):
+        with pytest.raises(InputError):
+            await model.output_shapes(shapes)
+
+
 @only("onnxruntime")
 async def test_onnx_cannot_resize_a_fixed_axis(load, models):
     with pytest.raises(LoadError, match="cannot resize a fixed axis"):
@@ -256,8 +286,26 @@ async def test_a_model_with_a_side_file_is_read_only_once(load, runtime, make_en
     path = save_with_side_file(runtime, tmp_path, np.eye(32, dtype=np.float32))
     model = await load(path, make_engine(cache_dir=path), idle_timeout=0.01)
     path.write_bytes(b"")
+    os.utime(path.with_name("side.bin"), (0, 0))
     await eventually(lambda: model.statistics().health == "unloaded")
     assert (await model.run(np.ones((1, 32)))).array.all()
+
+
+@only("onnxruntime")
+async def test_a_side_file_of_a_sparse_initializer(load, tmp_path):
+    import onnx
+
+    model = onnx.load_from_string(models_for("onnxruntime").subtract((2,)))
+    del model.graph.input[0]
+    values = onnx.numpy_helper.from_array(np.float32([0]), "a")
+    onnx.external_data_helper.set_external_data(values, "side.bin")
+    values.ClearField("raw_data")
+    indices = onnx.numpy_helper.from_array(np.int64([1]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [2]))
+    (tmp_path / "model").write_bytes(model.SerializeToString())
+    for value in (3, 7):
+        (tmp_path / "side.bin").write_bytes(np.float32(value).tobytes())
+        assert (await (await load(tmp_path / "model")).run([0, 0])).array.tolist() == [0, value]
 
 
 def two_custom_ops():
@@ -332,7 +380,7 @@ async def test_litert_options(load, models, tmp_path, make_engine):
 
 
 @only("onnxruntime")
-async def test_onnx_options(load, models):
+async def test_onnx_options(load, models, tmp_path):
     from onnxruntime import GraphOptimizationLevel
 
     content = models.convolutions(random_kernels(3, 3), 4)
@@ -343,8 +391,12 @@ async def test_onnx_options(load, models):
     with pytest.raises(InferenceError, match="arena"):
         await model.run(x, options={"memory.enable_memory_arena_shrinkage": "nonsense"})
     await model.run(x)
-    with pytest.raises(LoadError, match="no_such"):
-        await load(content, options={"no_such": 1})
+    for options in ({"no_such": 1}, {"session.long": "a" * 9000}, {1: 2}):
+        with pytest.raises(LoadError, match="takes no"):
+            await load(content, options=options)
+    content, x = models.dense(random_weights(64, 64)), {"x": random_rows(1, 64)}
+    await load(content, options={"optimized_model_filepath": str(tmp_path / "saved")})
+    assert_same(stock.run((tmp_path / "saved").read_bytes(), x), stock.run(content, x))
 
 
 @only("tflite")

@@ -29,6 +29,8 @@ class Settings:
     options: Mapping[str, Any] = attrs.Factory(dict)
     custom_ops: Any = None
     weights: Mapping[str, Array] = attrs.Factory(dict)
+    shapes: Mapping[str, OpenShape] = attrs.Factory(dict)
+    """For inputs, in place of the model's own. The engine sees to that; a back end need not."""
 
 
 @attrs.frozen(kw_only=True)

@@ -66,6 +66,14 @@ class Source:
         raise LoadError(f"it is not a .tflite or .onnx model: it starts with {self.content[:12]!r}")
 
 
+def file_digest(path: Path) -> str:
+    """Empty for one that has gone."""
+    if not path.exists():
+        return ""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def path_of(source: ModelSource) -> Path | None:
     name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
     return Path(name).expanduser().absolute() if isinstance(name, str | os.PathLike) else None

@@ -9,7 +9,7 @@ from .._errors import InputError
 from . import memory
 from .buffers import TensorBuffer
 from .inputs import check_dtype, check_shape, conform
-from .specs import STRING, Array, Signature, TensorSpec
+from .specs import STRING, Array, Shape, Signature, TensorSpec
 
 Operand = Array | TensorBuffer
 
@@ -108,6 +108,12 @@ class Binder:
         for position, array in self._bound:
             operands.insert(position, array)
         return operands
+
+    def smallest_shapes(self) -> tuple[Shape, ...]:
+        """Of all the inputs: those of their weights, or with dynamic axes of length 1."""
+        bound = {position: array.shape for position, array in self._bound}
+        specs = enumerate(self.signature.inputs.values())
+        return tuple(bound.get(position, spec.smallest_shape) for position, spec in specs)
 
     def drop_weights(self) -> None:
         """Once its model is closed. A late request only needs their places kept."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import attrs
@@ -32,7 +32,6 @@ class Recipe:
     runtime: str | None
     batching: Batching | None
     float_io: bool
-    shapes: Mapping[str, OpenShape]
     settings: Settings
     worker: Worker
     replicas: int | None
@@ -101,10 +100,11 @@ def _load(
 def _routes(program: Program, instance: Instance, recipe: Recipe, opener: Opener) -> list[Route]:
     inputs = {name for signature in program.signatures for name in signature.inputs}
     weights = {n: x for n, x in recipe.settings.weights.items() if n not in program.used_weights}
-    for option, names in ("shapes", recipe.shapes), ("weights", weights):
+    shapes = recipe.settings.shapes
+    for option, names in ("shapes", shapes), ("weights", weights):
         if unknown := sorted(set(names) - inputs):
             raise LoadError(f"`{option}` names {unknown}, and its inputs are {sorted(inputs)}")
-    signatures = [_reshaped(s, recipe.shapes, program, instance) for s in program.signatures]
+    signatures = [_reshaped(s, shapes, program, instance) for s in program.signatures]
     binders = [Binder(s, recipe.float_io, weights, program.space, opener.empty) for s in signatures]
     mergers = None
     if recipe.batching and recipe.batching.max_size > 1:
@@ -139,11 +139,13 @@ def _reshaped(
         )
         for before, after in zip(declared, inputs, strict=True)
     ]
+    is_open = any(None in (spec.shape or ()) for spec in inputs)
     try:
         found = instance.output_shapes(signature, trial)
     except InferenceError as error:
-        raise LoadError(f"it cannot take inputs of the shapes {trial}: {error}") from None
-    is_open = any(None in (spec.shape or ()) for spec in inputs)
+        if not is_open:
+            raise LoadError(f"it cannot take inputs of the shapes {trial}: {error}") from None
+        found = [spec.shape for spec in signature.outputs.values()]  # Other lengths may suit it.
     outputs = [
         attrs.evolve(spec, shape=shape and (None,) * len(shape) if is_open else shape)
         for spec, shape in zip(signature.outputs.values(), found, strict=True)
@@ -152,9 +154,7 @@ def _reshaped(
 
 
 def _check_reshape(before: TensorSpec, after: TensorSpec, program: Program) -> None:
-    shape: Sequence[object] = after.shape or ()
-    if not all(size is None or (isinstance(size, int) and size > 0) for size in shape):
-        raise LoadError(f"a shape has a positive integer or None for each axis, got {shape}")
+    shape = after.shape or ()
     if before.shape is not None and len(shape) != len(before.shape):
         raise LoadError(f"input {before.name!r} has {len(before.shape)} axes, got {shape}")
     changed = [

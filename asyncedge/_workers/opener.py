@@ -8,7 +8,7 @@ from typing import IO, Literal
 import attrs
 
 from .._backends.protocol import Instance, Program
-from .._backends.source import Source
+from .._backends.source import Source, file_digest
 from .._device import Device
 from .._errors import LoadError
 from .._tensors import memory
@@ -23,7 +23,7 @@ class Opener:
         self._worker = worker
         self._replicas = replicas
         self._kept: IO[bytes] | None = None
-        self._side_files: dict[Path, tuple[int, int]] = {}
+        self._side_files: dict[Path, str] = {}
         self.arena = None
         self.empty = memory.empty
         if worker == "process":
@@ -35,7 +35,7 @@ class Opener:
     def open(self, interrupter: Interrupter) -> tuple[Program, Instance, Device]:
         opening = self._opening
         if self._kept:
-            if changed := [str(p) for p, was in self._side_files.items() if _stamp(p) != was]:
+            if changed := [str(p) for p, was in self._side_files.items() if file_digest(p) != was]:
                 raise LoadError(f"{changed[0]} has changed since it was loaded; use model.reload")
             self._kept.seek(0)
             opening = attrs.evolve(opening, source=Source(self._kept.read(), opening.source.path))
@@ -66,7 +66,7 @@ class Opener:
             weakref.finalize(self, self._kept.close)
             self._kept.write(source.content)
             self._kept.flush()
-            self._side_files = {path: _stamp(path) for path in program.side_files}
+            self._side_files = {path: file_digest(path) for path in program.side_files}
         self._opening = Opening(
             Source(b"", source.path), device, program.runtime, self._opening.settings
         )
@@ -77,7 +77,3 @@ class Opener:
             self._kept.close()
         if self.arena:
             self.arena.close()
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else (0, 0)

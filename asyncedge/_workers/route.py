@@ -21,7 +21,7 @@ class Route:
         traits = program.traits
         self.signature = binder.signature
         self.memory = program.memory(self.signature)
-        self.latest_shapes = tuple(spec.smallest_shape for spec in self.signature.inputs.values())
+        self.latest_shapes = binder.smallest_shapes()
         self.binder = binder
         self.merger = merger
         self.shared_inputs = [

@@ -52,7 +52,7 @@ class _Function:
 
 
 class _Graph:
-    NODE, INITIALIZER, INPUT, OUTPUT = 1, 5, 11, 12
+    NODE, INITIALIZER, INPUT, OUTPUT, SPARSE_INITIALIZER = 1, 5, 11, 12, 15
 
 
 class _Node:
@@ -60,7 +60,7 @@ class _Node:
 
 
 class _Attribute:
-    TENSOR, GRAPH, TENSORS, GRAPHS = 5, 6, 10, 11
+    TENSOR, GRAPH, TENSORS, GRAPHS, SPARSE_TENSOR, SPARSE_TENSORS = 5, 6, 10, 11, 22, 23
 
 
 class _Tensor:
@@ -95,6 +95,8 @@ def _visit_graph(message: memoryview, graph: Graph, depth: int) -> None:
     settled = {"", *texts(message, _Graph.INITIALIZER, _Tensor.NAME)}
     for tensor in find(message, _Graph.INITIALIZER):
         graph.side_files.update(_side_files(tensor))
+    for tensor in find(message, _Graph.SPARSE_INITIALIZER):
+        graph.side_files.update(_sparse_side_files(tensor))
     for node in find(message, _Graph.NODE):
         _visit_node(node, graph, settled, depth)
 
@@ -124,6 +126,8 @@ def _visit_node(node: memoryview, graph: Graph, settled: set[str], depth: int) -
                 _visit_graph(value, graph, depth + 1)
             elif number in (_Attribute.TENSOR, _Attribute.TENSORS):
                 graph.side_files.update(_side_files(value))
+            elif number in (_Attribute.SPARSE_TENSOR, _Attribute.SPARSE_TENSORS):
+                graph.side_files.update(_sparse_side_files(value))
 
 
 def _side_files(tensor: memoryview) -> list[str]:
@@ -132,6 +136,12 @@ def _side_files(tensor: memoryview) -> list[str]:
     return [
         file for pair in pairs if texts(pair, key) == ["location"] for file in texts(pair, value)
     ]
+
+
+def _sparse_side_files(tensor: memoryview) -> list[str]:
+    values, indices = 1, 2
+    parts = find(tensor, values) + find(tensor, indices)
+    return [file for part in parts for file in _side_files(part)]
 
 
 def initializer_names(content: bytes) -> set[str]:

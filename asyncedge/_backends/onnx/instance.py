@@ -74,7 +74,7 @@ class OnnxInstance(Instance):
         finally:
             self._run_options = self._plain_options
         if not self._only_tensors:
-            return [x if isinstance(x, np.ndarray) else np.fromiter(x, STRING) for x in outputs]
+            return [*map(values.with_items_in_an_array, outputs)]
         return outputs  # type: ignore[no-any-return]
 
     def _run_in_place(

@@ -1,7 +1,6 @@
 """The ONNX Runtime back end: what a model's instances share."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 from collections import Counter
@@ -15,7 +14,7 @@ from ..._tensors.resident import home_of
 from ..._tensors.specs import DEFAULT_SIGNATURE, Signature
 from ..placement import Placement, provider_name
 from ..protocol import Instance, Memory, Program, Settings, Traits
-from ..source import Source
+from ..source import Source, file_digest
 from . import providers
 from .graph import initializer_names, read_graph, with_weights
 from .instance import FATAL_ONLY, OnnxInstance
@@ -23,6 +22,8 @@ from .profiler import ProfiledInstance
 from .values import spec_of
 
 _OPTIMIZED = "model.onnx"
+# Given this option, the runtime would save a graph that points into the cache.
+_SAVE_TO = "optimized_model_filepath"
 
 
 def load(source: Source, settings: Settings) -> Program:
@@ -51,11 +52,11 @@ class OnnxProgram(Program):
         paths = {name: source.side_file(name) for name in sorted(graph.side_files)}
         self.side_files = list(paths.values())
         self.resident_bytes = len(source.content) + sum(map(os.path.getsize, self.side_files))
-        self._side_digests = {name: _digest(path) for name, path in paths.items()}
+        self._side_digests = {name: file_digest(path) for name, path in paths.items()}
         key += self._side_digests.values()
         try:
             # A graph that was optimized for other ops or devices may not be saved.
-            if self.on_cpu and not settings.custom_ops:
+            if self.on_cpu and not (settings.custom_ops or _SAVE_TO in settings.options):
                 self._optimized = settings.cache.fetch(key, self._optimize)
             session = self.new_session(threads=1)
         except LoadError:  # Not every graph survives being saved. If it is at fault, this says so.
@@ -102,21 +103,17 @@ class OnnxProgram(Program):
         options = self.module.SessionOptions()
         options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads
-        entries = {
-            # Pool threads that spin between runs take cores from other models.
-            "session.force_spinning_stop": "1",
-            "session.record_ep_graph_assignment_info": "1",
-        }
-        for key, value in self._settings.options.items():
-            if "." not in key:
-                try:
+        # Pool threads that spin between runs take cores from other models.
+        own = {"session.force_spinning_stop": 1}
+        needed = {"session.record_ep_graph_assignment_info": 1}
+        for key, value in {**own, **self._settings.options, **needed}.items():
+            try:
+                if "." not in key:
                     setattr(options, key, value)
-                except (AttributeError, TypeError):
-                    raise LoadError(f"SessionOptions takes no {key} of {value!r}") from None
-            elif not key.startswith("provider."):
-                entries[key] = providers.as_text(value)
-        for key, value in entries.items():
-            options.add_session_config_entry(key, value)
+                elif not key.startswith("provider."):
+                    options.add_session_config_entry(key, providers.as_text(value))
+            except (AttributeError, RuntimeError, TypeError):
+                raise LoadError(f"SessionOptions takes no {key} of {value!r:.100}") from None
         return options
 
     def _optimize(self, folder: Path) -> None:
@@ -152,7 +149,7 @@ class OnnxProgram(Program):
             for name, digest in self._side_digests.items():
                 path = self._source.path.parent / name
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                if not path.exists() or _digest(shutil.copyfile(path, folder / name)) != digest:
+                if not path.exists() or file_digest(shutil.copyfile(path, folder / name)) != digest:
                     raise LoadError(f"{path} has changed since it was loaded; use model.reload")
             copy = folder / f"{folder.name}.onnx"  # A name that no side file has.
             copy.write_bytes(self._source.content)
@@ -194,8 +191,3 @@ class OnnxProgram(Program):
         if self._optimized:
             self._optimized.close()
             self._optimized = None
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -47,6 +47,11 @@ def as_text(name: str, strings: Array) -> Array:
     return np.array(items, STRING).reshape(strings.shape)
 
 
+def with_items_in_an_array(output: Any) -> Array:
+    """A tensor stays as it is. A sequence comes as a list, and an absent optional as `None`."""
+    return output if isinstance(output, np.ndarray) else np.fromiter(output or (), STRING)
+
+
 def as_array(value: Any, dtype: np.dtype[Any], copy: bool) -> Array:
     if not raw_type(dtype):
         return np.array(value.numpy()) if copy else np.asarray(value.numpy())

@@ -113,15 +113,15 @@ def packs_weights_two_ways(graph: Graph) -> bool:
         tensors = subgraph.tensors
         unpacked = {op.outputs: op.inputs for op in subgraph.operators if op.name in _UNPACKING}
         for op in subgraph.operators:
-            if op.name in _PACKING and len(op.inputs) > 1:
-                stored = op.inputs[1:2]
+            if op.name in _PACKING:
+                stored, bias = op.inputs[1:2], op.inputs[2:3]
                 for _ in _UNPACKING:
-                    stored = unpacked.get(stored, stored)
+                    stored, bias = unpacked.get(stored, stored), unpacked.get(bias, bias)
                 if not (stored and tensors[stored[0]].is_constant):
                     continue
                 weights, way = tensors[stored[0]], object()
                 if op.name == "FULLY_CONNECTED":  # Signatures of one model often share these.
-                    around = [tensors[i] for i in (op.inputs[0], *op.outputs)]
+                    around = [tensors[i] for i in (op.inputs[0], *bias, *op.outputs) if i >= 0]
                     way = weights.shape, [(t.type, t.quantization) for t in (weights, *around)]
                 if ways.setdefault(weights.buffer, way) != way:
                     return True

@@ -17,7 +17,7 @@ from ..._tensors.types import packed_bits
 from ..placement import Placement
 from ..protocol import Instance, OpenShape, Program, RuntimeMissing, Settings, import_runtime
 from ..source import Source
-from . import analysis, delegates, strings
+from . import analysis, delegates, placeholders, strings
 from .graph import Entry
 from .growth import Growth
 from .side_files import whole_model
@@ -26,7 +26,7 @@ _LONGEST_LOG = 20_000
 
 
 def load(source: Source, settings: Settings) -> Program:
-    return _InterpreterProgram(source, settings)
+    return placeholders.load(_InterpreterProgram, source, settings)
 
 
 def _import_interpreter() -> Any:

@@ -25,7 +25,7 @@ from ..._tensors.types import packed_bits
 from ..placement import Placement
 from ..protocol import Instance, Memory, Program, Settings
 from ..source import Source
-from . import analysis, capi, environment, interpreter, kernels
+from . import analysis, capi, environment, interpreter, kernels, placeholders
 from .graph import Graph, read_graph
 from .instance import LiteRtInstance
 from .patch import Barriers, patch
@@ -38,11 +38,11 @@ _FLOAT32, _LOW_PRIORITY = 2, 1
 
 def load(source: Source, settings: Settings) -> Program:
     try:
-        return LiteRtProgram(source, settings)
+        return placeholders.load(LiteRtProgram, source, settings)
     except capi.Failure as failure:
         # With no compiled model there is nothing to ask why. The Interpreter tells.
         if not settings.custom_ops:
-            interpreter.load(source, Settings(cache=settings.cache)).close()
+            interpreter.load(source, Settings(cache=settings.cache, shapes=settings.shapes)).close()
         if settings.device.kind != "cpu":
             raise DeviceError(str(failure)) from None
         if settings.options or settings.custom_ops:

@@ -149,6 +149,18 @@ def test_a_native_handler_of_ctrl_c_stays_in_place():
     assert (done.returncode, "most recent call first" in done.stderr) == (0, True)
 
 
+def test_a_forked_child_gets_ctrl_c():
+    code = """
+    import os, signal, asyncedge
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+    print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert python(code).stdout == "True\nTrue\n"
+
+
 def test_ctrl_c_on_a_plain_thread_waits_for_the_bookkeeping():
     code = """
     import signal, trio, asyncedge

@@ -186,6 +186,16 @@ def test_a_lease_lasts_while_the_task_that_awaited_the_read_does():
     asyncio.run(main())
 
 
+@both_loops
+async def test_an_item_ages_from_its_read_and_not_from_when_the_loop_gets_to_it(monkeypatch):
+    loop_thread = threading.current_thread()
+    monkeypatch.setattr(
+        iterables, "monotonic", lambda: 100.0 * (threading.current_thread() is loop_thread)
+    )
+    assert await collect(Stream(iter([1])).drop_stale(99)) == []
+    assert await collect(Stream(iter([1])).drop_stale(200)) == [1]
+
+
 def test_leaving_is_no_failure_of_workers_that_share_a_future():
     async def main():
         connected = asyncio.get_running_loop().create_future()

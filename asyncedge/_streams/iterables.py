@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -67,6 +68,7 @@ class ReaderThread:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._last: Future[Any] | None = None
+        self._returned_at: float | None = None
 
     async def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         if self._thread is None:
@@ -86,6 +88,7 @@ class ReaderThread:
                 outcome.set_result(function(*arguments))
             except BaseException as error:
                 outcome.set_exception(error)
+            self._returned_at = monotonic()
             with contextlib.suppress(RuntimeError):  # The loop has finished.
                 self._loop.call_from_thread(done.set)
 
@@ -93,6 +96,10 @@ class ReaderThread:
         with anyio.move_on_after(GRACE_SECONDS) if is_held_up else contextlib.nullcontext():
             await done.wait()
             return outcome.result()
+
+    def age_of_result(self) -> float:
+        """How long the loop has taken to get to the last call's."""
+        return 0.0 if self._returned_at is None else monotonic() - self._returned_at
 
     def _serve(self) -> None:
         for make_call in iter(self._calls.get, None):

@@ -34,18 +34,18 @@ class Source:
         pipeline.spawn(outlet.tally, functools.partial(self._read, pipeline, outlet))
 
     async def _read(self, pipeline: Pipeline, outlet: Outlet) -> None:
-        tally, start = outlet.tally, monotonic()
+        tally, start, thread = outlet.tally, monotonic(), ReaderThread(pipeline.loop)
 
         async def offer(value: object) -> None:
             nonlocal start
             tally.taken += 1
             tally.record_span(start)
-            room = outlet.offer(Item(value, pipeline.loop.time()))
+            room = outlet.offer(Item(value, pipeline.loop.time() - thread.age_of_result()))
             if room is not None:
                 await room.wait()
             start = monotonic()
 
-        with contextlib.closing(ReaderThread(pipeline.loop)) as thread:
+        with contextlib.closing(thread):
             await drain(self.values, offer, thread.call)
         outlet.close()
 

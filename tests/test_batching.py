@@ -15,6 +15,7 @@ from asyncedge import (
     RequestCancelled,
     TensorBuffer,
 )
+from asyncedge._batching import trials
 from asyncedge._scheduling import estimates
 
 from . import stock
@@ -211,13 +212,13 @@ def one_op(op, constants, shape, dtype="float32", **attributes):
     )
 
 
-def strided():
-    kernel = {"kernel": np.ones((1, 1, 160), np.float32)}
-    return one_op("Conv", kernel, (None, 1, None), strides=[160], pads=[0, 159])
+def strided(stride=20_000):
+    kernel = {"kernel": np.ones((1, 1, 1), np.float32)}
+    return one_op("Conv", kernel, (None, 1, None), strides=[stride])
 
 
 @only("onnxruntime")
-@pytest.mark.parametrize("lengths", [(5, 6), (5, 20), (640, 800)])
+@pytest.mark.parametrize("lengths", [(5, 6), (5, 20), (30_000, 50_000)])
 async def test_lengths_unlike_the_trials_keep_their_shapes(load, one_core, together, lengths):
     first_eight = one_op("Slice", {"from": [0], "to": [8], "axis": [2]}, (None, 1, None))
     inputs = [{"x": random_rows(1, 1, length)} for length in lengths]
@@ -230,7 +231,7 @@ async def test_lengths_unlike_the_trials_keep_their_shapes(load, one_core, toget
 @only("onnxruntime")
 async def test_padding_that_has_failed_is_not_tried_again(load, one_core, together):
     model = await load(strided(), one_core, batching=Batching(8, pad={"x": 0}))
-    inputs, runs = [random_rows(1, 1, length) for length in (640, 800, 640, 800)], [0]
+    inputs, runs = [random_rows(1, 1, length) for length in (30_000, 50_000) * 2], [0]
     for _ in range(2):
         for request in await together(model, inputs):
             await request.result()
@@ -271,3 +272,54 @@ async def test_an_output_that_is_a_sequence_of_rows(load, one_core, together):
     )
     requests = await together(model, [[[1, 2]], [[3, 4]]])
     assert [(await request.result()).array[0].tolist() for request in requests] == [[1, 2], [3, 4]]
+
+
+def graph(nodes, inputs, **constants):
+    nodes = [onnx.node(op, *map(str.split, names), **options) for op, *names, options in nodes]
+    return onnx.build(nodes, inputs, [onnx.value("y", None)], constants)
+
+
+@only("onnxruntime")
+async def test_a_stride_hides_no_padding(load):
+    nodes = [
+        ("Conv", "x kernel", "frames", {"strides": [160]}),
+        ("ReduceMean", "frames time", "y", {}),
+    ]
+    kernel, x = np.ones((1, 1, 1), np.float32), onnx.value("x", (None, 1, None))
+    for content in (graph(nodes, [x], kernel=kernel, time=[2]), strided(160)):
+        with pytest.raises(LoadError, match="padd"):
+            await load(content, batching=Batching(8, pad={"x": 0}))
+
+
+@only("onnxruntime")
+async def test_a_floor_far_below_the_loudest_row_is_noticed(load):
+    nodes = [
+        ("Abs", "x", "size", {}),
+        ("Log", "size", "level", {}),
+        ("ReduceMax", "level", "loudest", {}),
+        ("Sub", "loudest range", "floor", {}),
+        ("Max", "level floor", "y", {}),
+    ]
+    with pytest.raises(LoadError, match="depends on other rows"):
+        await load(graph(nodes, [onnx.value("x", (None, 4))], range=np.float32(12)), batching=8)
+
+
+@only("onnxruntime")
+async def test_a_mean_by_a_stated_length_is_batched(check):
+    nodes = [
+        ("Shape", "x", "longest", {"start": 1}),
+        ("Min", "lengths longest", "within", {}),
+        ("Cast", "within", "count", {"to": 1}),
+        ("ReduceSum", "x time", "sum", {"keepdims": 0}),
+        ("Div", "sum count", "y", {}),
+    ]
+    values = [onnx.value("x", (None, None)), onnx.value("lengths", (None,), "int64")]
+    inputs = [{"x": random_rows(1, n), "lengths": np.int64([n])} for n in (3, 5)]
+    await check(graph(nodes, values, time=[1]), Batching(8, pad={"x": 0}), inputs, runs=1)
+
+
+def test_scores_by_class_may_be_rounded_otherwise_in_a_batch():
+    alone, close, far = (np.array([{"cat": p}]) for p in (0.5, 0.500001, 0.6))
+    trials._compare("y", alone, close, Batching(8), 0)
+    with pytest.raises(LoadError, match=r"by 0\.1"):
+        trials._compare("y", alone, far, Batching(8), 0)

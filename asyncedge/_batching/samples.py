@@ -1,6 +1,7 @@
 """Inputs for trial runs: rows so unlike each other that any mixing of them shows."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from .merger import InputAxes
 
 _OPEN_AXIS = 32
 _LENGTH = 24
+_LONGEST_SIGNAL = 2**15
 _INTEGER_LIMITS = (1000, 100, 10, 4)
 
 
@@ -30,6 +32,7 @@ _STYLES = (
     _Style(0.7, -2, -0.5, 0.1),
     _Style(0.6, -1, 1, 0.5),
 )
+_SILENCE = _Style(1.0, -1e-6, 1e-6, 0.0)
 
 
 class Sampler:
@@ -65,10 +68,23 @@ class Sampler:
         """After `requests`."""
         return self._request(_STYLES[-1], length)
 
+    def silence(self) -> list[Array]:
+        """After `requests`."""
+        return self._request(_SILENCE)
+
+    def longer_pairs(self, length: int) -> Iterator[list[list[Array]]]:
+        """After `requests`: ever longer rows, if what is padded is a signal and not tokens."""
+        steps = [
+            math.prod(_shape(spec, axes, example, _SILENCE, 1))
+            for spec, axes, example in zip(self._specs, self._axes, self._example, strict=True)
+            if axes.padded is not None and _may_be_a_signal(spec)
+        ]
+        while steps and 0 < (length := 8 * length) * max(steps) <= _LONGEST_SIGNAL:
+            yield [self._request(_STYLES[-1], length), self._request(_STYLES[2], length * 3 // 5)]
+
     def _find_limit(self, spec: TensorSpec, is_accepted: Callable[[list[Array]], bool]) -> None:
         """Integers are often indices, and nothing says how large they may be."""
-        is_flag = spec.dtype.kind == "b" or "mask" in spec.name.lower()
-        if self._limits.get(spec.name) == 1 and not is_flag:
+        if self._limits.get(spec.name) == 1 and not _is_a_flag(spec):
             for limit in (*_INTEGER_LIMITS, 1):
                 self._limits[spec.name] = min(limit, integer_range(spec.dtype)[1])
                 if limit == 1 or is_accepted(self._request(_STYLES[-1]._replace(spread=1.0))):
@@ -89,7 +105,17 @@ class Sampler:
             else:
                 values = self._invent(spec, shape, axes, own, random)
             arrays.append(memory.copy_as(np.asarray(values), spec.dtype))
+        self._state_lengths(arrays)
         return arrays
+
+    def _state_lengths(self, arrays: list[Array]) -> None:
+        """Speech models take a row's length beside it, which must be true."""
+        inputs = list(zip(self._specs, self._axes, arrays, strict=True))
+        lengths = [x.shape[axes.padded] for _, axes, x in inputs if axes.padded is not None]
+        for spec, axes, x in inputs if lengths else ():
+            is_a_count = x.size == 1 and x.dtype in (np.int32, np.int64) and axes.batch is not None
+            if is_a_count and "len" in spec.name.lower():
+                x[...] = lengths[0]
 
     def _invent(
         self,
@@ -122,6 +148,14 @@ def _shape(
         longest = _LENGTH if example is None else max(shape[axes.padded], 10)
         shape[axes.padded] = length or round(longest * style.length)
     return tuple(shape)
+
+
+def _is_a_flag(spec: TensorSpec) -> bool:
+    return spec.dtype.kind == "b" or "mask" in spec.name.lower()
+
+
+def _may_be_a_signal(spec: TensorSpec) -> bool:
+    return spec.dtype not in (np.int32, np.int64, STRING) and not _is_a_flag(spec)
 
 
 def _is_featureless(example: Array) -> bool:

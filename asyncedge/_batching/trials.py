@@ -1,7 +1,9 @@
 """Checking a batching declaration against the model, from its graph and by running it."""
 
 import contextlib
+import math
 from collections.abc import Sequence
+from time import monotonic
 
 import attrs
 import numpy as np
@@ -15,6 +17,9 @@ from .._tensors.types import kind_of
 from .declaration import Batching
 from .merger import Extent, InputAxes, Merger, OutputAxes
 from .samples import Sampler
+
+# Trials that take this long have many frames, and longer ones could take minutes.
+_LONG_ENOUGH_SECONDS = 0.05
 
 
 def _refusal(reason: str) -> LoadError:
@@ -68,6 +73,17 @@ def _prove(
     sampler = Sampler(specs, input_axes, example)
     trials = prover.run_alone(sampler)
     merger = prover.verified(trials)
+    # A floor below the loudest value, as in a log-mel front end, shows only in a very quiet row.
+    if silence := prover.attempt(sampler.silence()):
+        prover.run_together(merger, [trials[0], silence], trials, floor=math.inf)
+    # A stride can put a whole short row in one frame, where padding does not show.
+    for pair in sampler.longer_pairs(trials[0].extent[1]):
+        start = monotonic()
+        if len(longer := [*filter(None, map(prover.attempt, pair))]) < len(pair):
+            break
+        prover.verified(longer)
+        if monotonic() - start > _LONG_ENOUGH_SECONDS:
+            break
     # Very short rows are apt to be special, and then only those of one length may merge.
     for length in (1, 2) if merger.shortest > 2 else ():
         if short := prover.attempt(sampler.of_length(length)):
@@ -117,34 +133,37 @@ class _Prover:
             outputs=[_output_axes(spec, position, batching, trials) for position, spec in specs],
             shortest=min(trial.extent[1] for trial in trials),
         )
-        scales = [
-            max(_scale(trial.outputs[i]) for trial in trials) for i in range(len(merger.outputs))
-        ]
-
         # The longest with each of the rest, then the rest alone, for a second padded length.
         step = batching.max_size - 1
         batches = [[trials[0], *trials[i : i + step]] for i in range(1, len(trials), step)]
         for batch in filter(lambda batch: len(batch) > 1, [*batches, trials[1:3]]):
-            extents = [trial.extent for trial in batch]
-            try:
-                outputs = self.instance.run(
-                    self.signature, merger.merge([t.inputs for t in batch], extents)
-                )
-            except InferenceError as error:
-                raise _refusal(
-                    f"a run of {len(batch)} rows fails, as it does where an op such as RESHAPE has "
-                    f"the batch size fixed in it: {error}"
-                ) from None
-            try:
-                parts = merger.split(outputs, extents)
-            except InferenceError as error:
-                raise _refusal(
-                    f"with {len(batch)} rows, {error}, so rows do not stay apart"
-                ) from None
-            for trial, part in zip(batch, parts, strict=True):
-                for i, axes in enumerate(merger.outputs):
-                    _compare(axes.name, trial.outputs[i], part[i], batching, scales[i])
+            self.run_together(merger, batch, trials)
         return merger
+
+    def run_together(
+        self, merger: Merger, batch: list[_Trial], typical: list[_Trial], floor: float = 0.01
+    ) -> None:
+        """A row that is nearly zero still has the rounding of the values that cancelled in it.
+
+        So it is judged as if it were as large as `floor`, or as the largest `typical` one if less.
+        """
+        extents = [trial.extent for trial in batch]
+        try:
+            inputs = merger.merge([trial.inputs for trial in batch], extents)
+            outputs = self.instance.run(self.signature, inputs)
+        except InferenceError as error:
+            raise _refusal(
+                f"a run of {len(batch)} rows fails, as it does where an op such as RESHAPE has "
+                f"the batch size fixed in it: {error}"
+            ) from None
+        try:
+            parts = merger.split(outputs, extents)
+        except InferenceError as error:
+            raise _refusal(f"with {len(batch)} rows, {error}, so rows do not stay apart") from None
+        for i, axes in enumerate(merger.outputs):
+            least = min(max(_scale(_numbers(trial.outputs[i])) for trial in typical), floor)
+            for trial, part in zip(batch, parts, strict=True):
+                _compare(axes.name, trial.outputs[i], part[i], self.batching, least)
 
 
 def _batch_axis(spec: TensorSpec, batching: Batching, role: str) -> int | None:
@@ -164,7 +183,10 @@ def _input_axes(spec: TensorSpec, batching: Batching, traits: Traits) -> InputAx
     if batch is not None and spec.shape is not None:
         size = spec.shape[batch]
         if size is not None and not (size == 1 and traits.resizes_fixed_axes):
-            raise _refusal(f"axis {batch} of input {spec.name!r} is fixed at {size}")
+            raise _refusal(
+                f"axis {batch} of input {spec.name!r} is fixed at {size}; if its rows lie along "
+                f"another, name that with Batching(..., axes={{{spec.name!r}: ...}})"
+            )
     if spec.name not in batching.pad:
         return InputAxes(batch)
     dynamic = [axis for axis, size in enumerate(spec.shape or ()) if size is None and axis != batch]
@@ -196,23 +218,27 @@ def _output_axes(
     return OutputAxes(spec.name, batch, varying, constant)
 
 
+def _numbers(output: Array) -> Array:
+    """An array of objects may hold arrays, or mappings from a class to its score."""
+    if output.dtype != STRING or not output.size or isinstance(output.flat[0], str | bytes):
+        return output
+    items = [[*x.values()] if isinstance(x, dict) else x for x in output.flat]
+    return np.concatenate(items, axis=None)
+
+
 def _scale(output: Array) -> float:
     values = np.zeros(0) if output.dtype == STRING else np.abs(output.astype(np.complex128))
     return float(values[np.isfinite(values)].max(initial=0.0))
 
 
-def _compare(name: str, alone: Array, together: Array, batching: Batching, largest: float) -> None:
+def _compare(name: str, alone: Array, together: Array, batching: Batching, least: float) -> None:
+    if alone.shape == together.shape:
+        alone, together = _numbers(alone), _numbers(together)
     if alone.shape != together.shape:
         raise _refusal(
             f"output {name!r} has shape {alone.shape} alone and {together.shape} from a batch"
         )
-    # The items of an array of objects may be arrays themselves.
-    pairs = (
-        zip(alone.flat, together.flat, strict=True)
-        if alone.dtype == STRING
-        else [(alone, together)]
-    )
-    if all(np.array_equal(*pair) for pair in pairs):
+    if np.array_equal(alone, together):
         return
     change = ""
     if alone.dtype != STRING:
@@ -225,8 +251,7 @@ def _compare(name: str, alone: Array, together: Array, batching: Batching, large
         differing = alone != together
         with np.errstate(invalid="ignore"):
             moved = np.abs(alone[differing] - together[differing]).max()
-        # A row that is nearly zero still has the rounding of the values that cancelled in it.
-        if moved <= tolerance * max(scale, min(largest, 0.01)):
+        if moved <= tolerance * max(scale, least):
             return
         change = f" by {moved:.3g} (on values up to {scale:.3g})"
     cause = "other rows or on the padding" if batching.pad else "other rows"

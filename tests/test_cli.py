@@ -10,7 +10,7 @@ from asyncedge._cli import main
 from asyncedge._cli.labels import read_labels
 
 from .helpers import only
-from .models import random_weights, tflite
+from .models import onnx, random_weights, tflite
 
 
 @pytest.fixture
@@ -182,3 +182,18 @@ def test_a_pipe_is_not_taken_for_a_model_that_cannot_be_batched(command, capsys)
             pipe.write(tflite.dense(random_weights(2, 2)))
         assert main([command, f"/dev/fd/{source}"]) == 1
     assert "save it to a file" in capsys.readouterr().err
+
+
+@only("onnxruntime")
+def test_inputs_are_made_up_at_a_length_that_suits(cli, models):
+    assert "Reshape" in cli(models.reshape((1, None), (-1, 256)), "profile", "--runs", "1")
+    assert "give it files" in cli(models.reshape((1, None), (-1, 7)), "profile", status=1)
+
+
+def test_an_input_that_is_a_map_is_refused(cli):
+    helper = onnx.helper
+    kind = helper.make_map_type_proto(8, helper.make_tensor_type_proto(1, []))
+    node = onnx.node("DictVectorizer", ["x"], ["y"], domain="ai.onnx.ml", string_vocabulary=["a"])
+    values = [helper.make_value_info("x", kind)], [onnx.value("y", None)]
+    content = onnx.build([node], *values, domains=["ai.onnx.ml"])
+    assert "which no array holds" in cli(content, "inspect", status=1)

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from asyncedge import InputError, Signature, TensorSpec
+from asyncedge import InferenceError, InputError, Model, Signature, TensorSpec
 
 Array = NDArray[Any]
 PixelRange = Sequence[float] | None
 
+_MADE_UP_LENGTHS = (32, 1, 512)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -62,14 +63,29 @@ def read_inputs(
     return arrays
 
 
-def given_or_made_up(arguments: argparse.Namespace, signature: Signature) -> dict[str, Array]:
+async def given_or_made_up(
+    arguments: argparse.Namespace, model: Model, signature: Signature
+) -> dict[str, Array]:
     """For timing a model, where an input's values seldom matter."""
     given = read_inputs(arguments.inputs, signature, arguments.pixel_range)
-    return {name: _made_up(spec) for name, spec in signature.inputs.items()} | given
+    missing = [spec for name, spec in signature.inputs.items() if name not in given]
+    failures = []
+    for length in _MADE_UP_LENGTHS:
+        inputs = {spec.name: _made_up(spec, length) for spec in missing} | given
+        try:
+            await model.run(inputs, signature=signature.key)
+        except InferenceError as error:
+            if not missing:
+                raise
+            failures.append(error)
+        else:
+            return inputs
+    names = [spec.name for spec in missing]
+    raise InputError(f"it rejects made-up values for {names}, so give it files: {failures[0]}")
 
 
-def _made_up(spec: TensorSpec) -> Array:
-    shape = [size or (32 if axis else 1) for axis, size in enumerate(spec.shape or ())]
+def _made_up(spec: TensorSpec, length: int) -> Array:
+    shape = [size or (length if axis else 1) for axis, size in enumerate(spec.shape or ())]
     if spec.dtype.kind == "f":
         return np.asarray(np.random.default_rng(0).random(shape), spec.dtype)
     return np.full(shape, "text" if spec.dtype.hasobject else 1, spec.dtype)

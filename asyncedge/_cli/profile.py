@@ -30,7 +30,7 @@ async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
     async with open_engine(cores=1) as engine:
         model = await load(engine, arguments, float_io=arguments.float_io)
         signature = choose_signature(model, arguments.signature)
-        inputs = given_or_made_up(arguments, signature)
+        inputs = await given_or_made_up(arguments, model, signature)
         async with engine.open_events(ops=True, capacity=10**7) as channel:
             requests = []
             for _ in range(_WARM_UP_RUNS + arguments.runs):

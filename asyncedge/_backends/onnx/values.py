@@ -30,7 +30,7 @@ def spec_of(value: Any, unranked: set[str], role: str) -> TensorSpec:
     element = value.type.removeprefix("tensor(").removesuffix(")")
     try:
         dtype = element_type(_NUMPY_NAMES.get(element, element))
-    except TypeError:
+    except (TypeError, ValueError):
         raise LoadError(f"{role} {value.name!r} is a {value.type}, which no array holds") from None
     if value.name in unranked and not value.shape:
         return TensorSpec(value.name, dtype, None)

@@ -42,7 +42,7 @@ class Sequence:
         self._initial = initial
         self._turn = BufferLock()
         self._closed = False
-        self._state: dict[str, Array] = {}
+        self._state: Mapping[str, object] = {}
         self._leave_seat: Callable[[], object] = _have_no_seat
         self.reset()
 
@@ -121,7 +121,8 @@ class Sequence:
             call.seat = seat if self._actor.traits.hidden_state else None
             runs_before = seat.runs
             result = await make(call, wait)
-            state = {name: result[source].copy() for source, name in self._feeds.items()}
+            kept = call.route.binder.kept
+            state = {name: kept(result[source]) for source, name in self._feeds.items()}
             return result
         finally:
             # Behind the step's cancellation, until which a worker may still start it.
@@ -132,7 +133,7 @@ class Sequence:
         turn: Claim | None,
         seat: Seat | None,
         runs_before: float,
-        state: dict[str, Array] | None,
+        state: Mapping[str, object] | None,
     ) -> None:
         """`state` is `None` unless it completed."""
         if seat is self._seat and state is not None:

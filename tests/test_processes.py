@@ -177,7 +177,7 @@ async def test_outputs_of_varying_sizes_stay_in_shared_memory(engine, monkeypatc
     model = await engine.load(onnx.identity((None,)), worker="process", preference="low_power")
     await model.run(np.ones(10_000))
     monkeypatch.delattr(wire, "restored")
-    for size in (9_000, 10_000, 10, 9_500):
+    for size in (9_000, 10_000, 10, 10_500):
         assert ((await model.run(np.arange(float(size)))).array == np.arange(size)).all()
 
 

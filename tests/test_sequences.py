@@ -6,8 +6,17 @@ import anyio
 import numpy as np
 import pytest
 
-from asyncedge import Batching, ClosedError, DeadlineExceeded, InferenceError, InputError, StateLost
+from asyncedge import (
+    Batching,
+    ClosedError,
+    DeadlineExceeded,
+    InferenceError,
+    InputError,
+    StateLost,
+    TensorBuffer,
+)
 from asyncedge._monitor import monitor
+from asyncedge._tensors import binding
 from asyncedge._workers import dispatcher, job
 
 from . import stock
@@ -263,3 +272,12 @@ async def test_thousands_of_sequences_may_be_dropped_inside_the_monitor(load_fak
     with monitor:  # As a collection might.
         sequences.clear()
     assert not model._actor.replicas.seats
+
+
+async def test_large_state_is_copied_once_a_step_and_is_not_the_callers(load, models, monkeypatch):
+    model = await load(models.accumulate(10_000))
+    x = TensorBuffer.from_array(np.ones((1, 10_000), np.float32))
+    async with model.open_sequence({"next_state": "state"}) as sequence:
+        (await sequence.run(x))["next_state"][...] = 0
+        monkeypatch.delattr(binding, "conform")
+        assert ((await sequence.run(x))["next_state"] == 2).all()

@@ -1,7 +1,7 @@
 """Matching a request's named values to a signature's tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,12 @@ from .inputs import check_dtype, check_shape, conform
 from .specs import STRING, Array, Shape, Signature, TensorSpec
 
 Operand = Array | TensorBuffer
+
+
+class Kept(NamedTuple):
+    """An input that `Binder.kept` has copied, and that no request needs to copy again."""
+
+    array: Array
 
 
 class Result(Mapping[str, Array]):
@@ -109,6 +115,12 @@ class Binder:
             operands.insert(position, array)
         return operands
 
+    def kept(self, output: Array) -> Array | Kept:
+        """A private copy of an output, to be an input later."""
+        if output.nbytes <= memory.SMALL:
+            return output.copy()
+        return Kept(memory.copy_as(output, output.dtype, self._allocate))
+
     def smallest_shapes(self) -> tuple[Shape, ...]:
         """Of all the inputs: those of their weights, or with dynamic axes of length 1."""
         bound = {position: array.shape for position, array in self._bound}
@@ -138,6 +150,10 @@ class Binder:
                 and value.nbytes <= memory.SMALL
             ):
                 return value.copy()
+        elif type(value) is Kept:
+            value = value.array
+            if value.dtype == spec.dtype and spec.admits(value.shape):
+                return cast(Array, value)
         elif isinstance(value, TensorBuffer):
             check_shape(value.shape, spec)
             check_dtype(value.dtype, spec, self.float_io)
@@ -168,8 +184,9 @@ class Binder:
                     f"output {name!r} needs a TensorBuffer, got {type(buffer).__name__}; "
                     "make one with model.create_output_buffers()"
                 )
-            if buffer.dtype != self.dtype_for_caller(spec) or not spec.admits(buffer.shape):
-                raise misfit(name, self.dtype_for_caller(spec), spec.shape, buffer)
+            dtype = self.dtype_for_caller(spec)
+            if buffer.dtype != dtype or not self._may_give(spec, buffer.shape):
+                raise misfit(name, dtype, spec.shape, buffer)
             if buffer in used:
                 raise InputError(
                     f"the buffer for output {name!r} is also an input or another output of this "
@@ -177,6 +194,13 @@ class Binder:
                 )
             used.append(buffer)
         return dict(given)
+
+    def _may_give(self, spec: TensorSpec, shape: Shape) -> bool:
+        """Exporters often fix an output's axis at the length that a dynamic input had then."""
+        return spec.admits(shape) or (
+            len(shape) == len(spec.shape or ())
+            and any(None in (given.shape or ())[1:] for given in self._inputs)
+        )
 
     def arrays(self, inputs: list[Operand], may_be_resident: bool = False) -> list[Any]:
         """For the worker, once the request holds its buffers' locks."""

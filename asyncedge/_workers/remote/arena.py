@@ -36,6 +36,10 @@ def view(pages: mmap.mmap, place: Place) -> Array:
     return np.ndarray(place.shape, place.dtype, pages, place.offset)
 
 
+def room_given_for(size: int) -> int:
+    return max(1 << (size + memory.PADDING - 1).bit_length(), mmap.PAGESIZE) - memory.PADDING
+
+
 class Arena:
     def __init__(self) -> None:
         self.descriptor = _platform.shared_memory(8 * _platform.total_memory())
@@ -65,9 +69,8 @@ class Arena:
         )
 
     def shared(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        needed = math.prod(shape) * dtype.itemsize + memory.PADDING
-        memory.check_room(needed)
-        size = max(1 << (needed - 1).bit_length(), mmap.PAGESIZE)
+        memory.check_room(needed := math.prod(shape) * dtype.itemsize)
+        size = room_given_for(needed) + memory.PADDING
         with self._lock:
             if not self._is_open:  # The request is about to be refused, or to move on.
                 return memory.aligned(shape, dtype)

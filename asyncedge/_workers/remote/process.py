@@ -22,7 +22,7 @@ from ..._tensors import memory
 from ..._tensors.specs import Array, Shape
 from ..opening import Interrupter, Opening
 from . import wire
-from .arena import Arena, Offer, Place, view
+from .arena import Arena, Offer, Place, room_given_for, view
 from .host import Order
 from .proxy import RemoteInstance, RemoteProgram
 
@@ -188,7 +188,7 @@ class _ProcessInstance(RemoteInstance):
             fits = target is not None and target.shape == source.shape
             array = target if target is not None and fits else np.empty_like(source)
             array[...] = source
-            self._offered[position] = (name, reply, self._blocks[position].nbytes)
+            self._offered[position] = self._offer_of(position, name, reply)
             return array
         array = wire.restored(reply)
         self._offer(position, name, array.shape, array.dtype)
@@ -198,7 +198,10 @@ class _ProcessInstance(RemoteInstance):
         if math.prod(shape) * dtype.itemsize > memory.SMALL and not dtype.hasobject:
             self._blocks[position] = self._arena.shared(shape, dtype)
             if place := self._arena.place_of(self._blocks[position]):
-                self._offered[position] = (name, place, self._blocks[position].nbytes)
+                self._offered[position] = self._offer_of(position, name, place)
+
+    def _offer_of(self, position: int, name: str, place: Place) -> Offer:
+        return name, place, room_given_for(self._blocks[position].nbytes)
 
     def send_stop(self, serial: int) -> None:
         with contextlib.suppress(OSError):  # Dead or hung, which the supervisor deals with.

@@ -9,7 +9,7 @@ from PIL import Image
 from asyncedge._cli import main
 from asyncedge._cli.labels import read_labels
 
-from .helpers import only
+from .helpers import only, python
 from .models import onnx, random_weights, tflite
 
 
@@ -186,7 +186,7 @@ def test_a_pipe_is_not_taken_for_a_model_that_cannot_be_batched(command, capsys)
 
 @only("onnxruntime")
 def test_inputs_are_made_up_at_a_length_that_suits(cli, models):
-    assert "Reshape" in cli(models.reshape((1, None), (-1, 256)), "profile", "--runs", "1")
+    assert "x of 1 x 512" in cli(models.reshape((1, None), (-1, 256)), "profile", "--runs", "1")
     assert "give it files" in cli(models.reshape((1, None), (-1, 7)), "profile", status=1)
 
 
@@ -197,3 +197,13 @@ def test_an_input_that_is_a_map_is_refused(cli):
     values = [helper.make_value_info("x", kind)], [onnx.value("y", None)]
     content = onnx.build([node], *values, domains=["ai.onnx.ml"])
     assert "which no array holds" in cli(content, "inspect", status=1)
+
+
+def test_inspect_outlives_a_model_that_crashes_when_it_runs(tmp_path):
+    g = tflite.Builder().graph()
+    least, ones = g.constant([-(2**31)], "int32"), g.input("x", (None, 1), "int32")
+    minus_one = g.op("MINIMUM", [ones, g.constant([-1], "int32")], (None, 1), "int32")
+    content = g.finish(g.op("FLOOR_MOD", [least, minus_one], (None, 1), "int32")).build()
+    (tmp_path / "model").write_bytes(content)
+    done = python("from asyncedge._cli import main; main()", "inspect", tmp_path / "model")
+    assert (done.returncode, "? x 1" in done.stdout) == (0, True)

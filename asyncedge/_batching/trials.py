@@ -116,6 +116,8 @@ class _Prover:
     def run_alone(self, sampler: Sampler) -> list[_Trial]:
         requests = sampler.requests(lambda inputs: self.attempt(inputs) is not None)
         trials = [*filter(None, map(self.attempt, requests))]
+        if trials and not any(x.size for trial in trials for x in trial.outputs):
+            trials, self.complaint = [], "its outputs were empty"
         if len(trials) < 2:
             raise _refusal(
                 f"it rejects the inputs made up for trial runs ({self.complaint}); "

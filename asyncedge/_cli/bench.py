@@ -17,9 +17,9 @@ from rich.progress import Progress
 from asyncedge import InputError, open_engine
 
 from . import stock
-from .files import add_input_arguments, given_or_made_up
+from .files import add_input_arguments, given_or_made_up, shapes_of
 from .models import add_model_arguments, choose_signature, load, load_batched, positive
-from .terminal import printable, table
+from .terminal import inputs_text, printable, table
 
 _BATCH = 32
 _WORTHWHILE_GAIN = 1.2
@@ -72,6 +72,7 @@ async def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
         return {
             "model": model.name,
             "runtime": model.runtime,
+            "inputs": shapes_of(inputs),
             "rows": rows,
             "advice": _advice(rows, reason),
         }
@@ -109,6 +110,7 @@ def _advice(rows: list[dict[str, Any]], reason: str | None) -> str:
 
 def show(report: dict[str, Any], console: Console) -> None:
     console.print(printable(f"{report['model']}, on {report['runtime']}"), style="bold")
+    console.print(inputs_text(report["inputs"]))
     rows = [
         [
             row["callers"],

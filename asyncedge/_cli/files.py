@@ -1,6 +1,7 @@
 """Inputs from .npy, .npz and image files, and outputs to an .npz file."""
 
 import argparse
+import math
 import os
 import zipfile
 import zlib
@@ -16,7 +17,8 @@ from asyncedge import InferenceError, InputError, Model, Signature, TensorSpec
 Array = NDArray[Any]
 PixelRange = Sequence[float] | None
 
-_MADE_UP_LENGTHS = (32, 1, 512)
+_MADE_UP_LENGTHS = (32, 512, 1, 16_000)
+_MOST_MADE_UP_VALUES = 2**22
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -69,23 +71,37 @@ async def given_or_made_up(
     """For timing a model, where an input's values seldom matter."""
     given = read_inputs(arguments.inputs, signature, arguments.pixel_range)
     missing = [spec for name, spec in signature.inputs.items() if name not in given]
-    failures = []
+    faults: list[object] = []
     for length in _MADE_UP_LENGTHS:
-        inputs = {spec.name: _made_up(spec, length) for spec in missing} | given
+        shapes = [_filled_in(spec, length) for spec in missing]
+        if faults and sum(map(math.prod, shapes)) > _MOST_MADE_UP_VALUES:
+            continue
+        inputs = {s.name: _made_up(s, shape) for s, shape in zip(missing, shapes, strict=True)}
         try:
-            await model.run(inputs, signature=signature.key)
+            result = await model.run(inputs | given, signature=signature.key)
         except InferenceError as error:
             if not missing:
                 raise
-            failures.append(error)
-        else:
-            return inputs
+            faults.append(error)
+            continue
+        if not missing or any(output.size for output in result.values()):
+            return inputs | given
+        faults.append("its outputs were empty")
     names = [spec.name for spec in missing]
-    raise InputError(f"it rejects made-up values for {names}, so give it files: {failures[0]}")
+    raise InputError(f"it rejects made-up values for {names}, so give it files: {faults[0]}")
 
 
-def _made_up(spec: TensorSpec, length: int) -> Array:
-    shape = [size or (length if axis else 1) for axis, size in enumerate(spec.shape or ())]
+def shapes_of(inputs: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in inputs.items()}
+
+
+def _filled_in(spec: TensorSpec, length: int) -> list[int]:
+    """The first of several axes is the batch."""
+    shape = spec.shape or ()
+    return [size or (length if axis or len(shape) == 1 else 1) for axis, size in enumerate(shape)]
+
+
+def _made_up(spec: TensorSpec, shape: list[int]) -> Array:
     if spec.dtype.kind == "f":
         return np.asarray(np.random.default_rng(0).random(shape), spec.dtype)
     return np.full(shape, "text" if spec.dtype.hasobject else 1, spec.dtype)

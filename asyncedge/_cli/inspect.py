@@ -1,6 +1,7 @@
 """Show a model's signatures, shapes, types and quantization, and whether it can be batched."""
 
 import argparse
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,9 @@ async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
                 for key, signature in model.signatures.items()
             }
             report = {"name": model.name, "runtime": model.runtime, "signatures": signatures}
-        batched = await load_batched(engine, arguments, 4)
+        # The trials are its first runs, and some models crash in any.
+        worker = "process" if sys.platform == "linux" else "thread"
+        batched = await load_batched(engine, arguments, 4, worker=worker)
     reason = batched if isinstance(batched, str) else None
     return report | {"batching": {"possible": reason is None, "reason": reason}}
 

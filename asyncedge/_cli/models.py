@@ -35,11 +35,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
-async def load_batched(engine: Engine, arguments: argparse.Namespace, size: int) -> Model | str:
+async def load_batched(
+    engine: Engine, arguments: argparse.Namespace, size: int, **options: Any
+) -> Model | str:
     """A second copy of the model, or why it cannot be batched."""
     if await anyio.Path(arguments.model).is_fifo():
         raise InputError("this command reads the model twice, so save it to a file first")
     try:
-        return await load(engine, arguments, batching=size)
+        return await load(engine, arguments, batching=size, **options)
     except LoadError as error:
         return str(error).rpartition("cannot be batched: ")[2]

@@ -9,9 +9,9 @@ from rich.console import Console
 
 from asyncedge import OpEvent, RequestEvent, open_engine, write_trace
 
-from .files import add_input_arguments, given_or_made_up
+from .files import add_input_arguments, given_or_made_up, shapes_of
 from .models import add_model_arguments, choose_signature, load, positive
-from .terminal import printable, table
+from .terminal import inputs_text, printable, table
 
 _WARM_UP_RUNS = 3
 
@@ -51,6 +51,7 @@ async def make_report(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "model": model.name,
         "runtime": model.runtime,
+        "inputs": shapes_of(inputs),
         "placement": model.placement.breakdown,
         "runs": arguments.runs,
         "median_run_us": 1e6
@@ -91,6 +92,7 @@ def show(report: dict[str, Any], console: Console) -> None:
     console.print(
         printable(f"{report['model']}, on {report['runtime']}: {placement}"), style="bold"
     )
+    console.print(inputs_text(report["inputs"]))
     console.print(
         f"On one core a profiled run takes {report['median_run_us']:,.0f} us, "
         f"and its ops {report['ops_us']:,.0f} us."

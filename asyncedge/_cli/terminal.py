@@ -1,6 +1,6 @@
 """Showing text that came from a model file, which must not steer the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console, ConsoleRenderable, RenderableType
@@ -40,3 +40,7 @@ def shape_text(shape: Sequence[int | None] | None) -> str:
     if shape is None:
         return "any"
     return " x ".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def inputs_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    return printable("Inputs: " + ", ".join(f"{n} of {shape_text(s)}" for n, s in shapes.items()))

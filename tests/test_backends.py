@@ -6,7 +6,7 @@ import pytest
 
 import asyncedge
 from asyncedge import InferenceError, InputError, TensorSpec
-from asyncedge._backends.tflite import ports
+from asyncedge._backends.tflite import patch, ports
 
 from . import stock
 from .helpers import assert_same, both_loops, eventually, only, tflite_runtimes
@@ -424,3 +424,46 @@ async def test_only_a_cost_that_follows_from_shapes_is_ever_paid_on_the_loop(loa
         (onnx.identity((1,), "object"), False),
     ]:
         assert (await load(content))._actor.route(None).costs.may_be_brief is expected
+
+
+@tflite_runtimes
+async def test_a_lookup_table(load):
+    builder, resource, string, int64 = tflite.Builder(), 13, 5, 4
+    main, setup = builder.graph(), builder.graph()
+    options = {1: tflite.Scalar(string, "Int8"), 2: tflite.Scalar(int64, "Int8")}
+    filled, table = (g.op("HASHTABLE", [], (1,), resource, options=options) for g in (setup, main))
+    builder.buffers.append(np.int32([2, 16, 17, 18]).tobytes() + b"ab")
+    keys = setup.tensor((2,), string, extra={2: tflite.Scalar(len(builder.buffers) - 1)})
+    setup.add("HASHTABLE_IMPORT", [filled, keys, setup.constant([1, 2], "int64")], [])
+    main.add("CALL_ONCE", [], [], {0: tflite.Scalar(1)})
+    operands = [table, main.input("x", (None,), string), main.constant(0, "int64")]
+    model = await load(main.finish(main.op("HASHTABLE_FIND", operands, (None,), "int64")).build())
+    for words, numbers in [("bca", [2, 0, 1]), ("a", [1]), ("bbbb", [2] * 4)]:
+        assert (await model.run(list(words))).array.tolist() == numbers
+
+
+@tflite_runtimes
+async def test_a_quantized_mean_after_one_axis_grew_and_another_shrank(load, one_core, monkeypatch):
+    monkeypatch.setattr(patch, "_barrier_positions", lambda _: [])
+    g, image = tflite.Builder().graph(), (None, None, None, 32)
+    x = g.input("x", image, "int8", (0.1, 0))
+    x = g.op("ADD", [x, x], image, "int8", quantization=(0.2, 0))
+    x = g.op("MEAN", [x, g.constant([1, 2], "int32")], (None, 32), "int8", quantization=(0.05, 0))
+    content = g.finish(g.op("ADD", [x, x], (None, 32), "int8", quantization=(0.1, 0))).build()
+    model = await load(content, one_core)
+    for shape in [(3, 8, 8), (2, 16, 16), (3, 8, 8), (1, 40, 40), (2, 9, 9)]:
+        x = np.random.default_rng(0).integers(-100, 100, (*shape, 32), np.int8)
+        assert_same(await model.run(x), stock.run(content, {"x": x}))
+
+
+@tflite_runtimes
+async def test_tensors_of_unknown_rank(load, one_core):
+    g = tflite.Builder().graph()
+    two = g.constant(2.0)
+    g.tensors[two][8] = tflite.Scalar(1, "Int8")
+    model = await load(
+        g.finish(g.op("MUL", [g.input("x", ()), two], (), name="y")).build(), one_core
+    )
+    assert (model.inputs["x"].shape, model.outputs["y"].shape) == (None, None)
+    for shape in [(3,), (), (2, 4), ()]:
+        assert_same(await model.run(np.ones(shape)), {"y": np.full(shape, 2, np.float32)})

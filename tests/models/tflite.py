@@ -10,6 +10,7 @@ _TYPE_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _OPTION_TYPES = {
     "CONV_2D": 1, "FULLY_CONNECTED": 8, "CONCATENATION": 10, "MEAN": 27, "SHAPE": 55,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": 71, "IF": 92, "WHILE": 93, "CALL_ONCE": 103, "VAR_HANDLE": 111,
+    "HASHTABLE": 107,
 }  # fmt: skip
 RELU = {0: Scalar(1, "Int8")}
 INT32 = {0: Scalar(2, "Int8")}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import attrs
 
 from ..._errors import LoadError
-from ..._tensors.specs import STRING, Array, Shape, Signature, TensorSpec
+from ..._tensors.specs import STRING, Shape, Signature, TensorSpec
 from ..protocol import OpenShape, Traits
 from .graph import Entry, Graph, Operator, Subgraph
 from .schema import ELEMENT_TYPES, OperatorField
@@ -31,9 +31,11 @@ _SHAPING_OPERANDS = {
     ),
     **dict.fromkeys(["MULTINOMIAL", "RANGE", "SEGMENT_SUM"], slice(None)),
 }
+# A handle to a table or a variable is a dynamic tensor too.
 _ALWAYS_VALUE_SHAPED = {
-    "EMBEDDING_LOOKUP_SPARSE", "IF", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5",
-    "READ_VARIABLE", "SKIP_GRAM", "UNIQUE", "WHILE",
+    "EMBEDDING_LOOKUP_SPARSE", "HASHTABLE", "HASHTABLE_FIND", "HASHTABLE_SIZE", "IF",
+    "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "READ_VARIABLE", "SKIP_GRAM", "UNIQUE",
+    "VAR_HANDLE", "WHILE",
 }  # fmt: skip
 # These work out their result early when they can, and then do not write it where they are told.
 _MAY_FOLD = {"BROADCAST_ARGS", "RANK", "SHAPE"}
@@ -94,16 +96,6 @@ def shapes_in_the_file(declared: Signature, shapes: Sequence[Shape]) -> list[Ope
     if all(map(TensorSpec.admits, declared.inputs.values(), shapes)):
         return outputs
     return [shape and (None,) * len(shape) for shape in outputs]
-
-
-def has_control_flow(graph: Graph) -> bool:
-    """After a failure these kernels keep stale shapes, which only a new instance forgets."""
-    return any(op.name in ("IF", "WHILE") for sub in graph.subgraphs for op in sub.operators)
-
-
-def spoils(inputs: Sequence[Array], traits: Traits) -> bool:
-    """An empty tensor makes control flow's next run fail. Hidden state is worth that risk."""
-    return not traits.hidden_state and any(0 in array.shape for array in inputs)
 
 
 def packs_weights_two_ways(graph: Graph) -> bool:
@@ -193,12 +185,14 @@ def with_real_output_shapes(entry: Entry, graph: Graph, allocated: list[Shape]) 
     signature = entry.signature
     subgraph = graph.subgraphs[entry.subgraph]
     value_shaped = value_shaped_tensors(subgraph)
-    resizable = any(None in subgraph.tensors[index].declared_shape for index in entry.inputs)
+    resizable = any(spec.shape is None or None in spec.shape for spec in signature.inputs.values())
     outputs = []
     for spec, index, shape in zip(
         signature.outputs.values(), entry.outputs, allocated, strict=True
     ):
-        if not spec.admits(shape) and not (index in value_shaped and None in (spec.shape or ())):
+        if spec.shape is None:
+            spec = spec if resizable or index in value_shaped else attrs.evolve(spec, shape=shape)
+        elif not spec.admits(shape) and not (index in value_shaped and None in spec.shape):
             spec = attrs.evolve(spec, shape=(None,) * len(shape) if resizable else shape)
         outputs.append(spec)
     return Signature(signature.key, signature.index, list(signature.inputs.values()), outputs)

@@ -236,5 +236,13 @@ def _specs(named: list[tuple[str, int]], subgraph: Subgraph, role: str) -> list[
         tensor = _item(subgraph.tensors, index, "tensor")
         dtype = tensor.dtype
         quantization = tensor.quantization if kind_of(dtype) == "i" else None
-        specs[name] = TensorSpec(name, dtype, tensor.declared_shape, quantization)
+        shape = None if _lacks_a_rank(tensor, subgraph) else tensor.declared_shape
+        specs[name] = TensorSpec(name, dtype, shape, quantization)
     return list(specs.values())
+
+
+def _lacks_a_rank(tensor: Tensor, subgraph: Subgraph) -> bool:
+    """It looks like a scalar but for a flag, which older files do not have at all."""
+    if tensor.declared_shape or tensor.table.scalar(TensorField.HAS_RANK, "B"):
+        return False
+    return any(other.table.scalar(TensorField.HAS_RANK, "B") for other in subgraph.tensors)

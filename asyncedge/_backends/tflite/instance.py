@@ -7,6 +7,8 @@ from ctypes import c_size_t, c_void_p
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import attrs
+
 from ... import _platform
 from ..._errors import InferenceError, LoadError, no_memory
 from ..._tensors.specs import Array, Shape, Signature
@@ -39,6 +41,7 @@ class LiteRtInstance(Instance):
         self._kernel_failures: list[str] = []
         self.compiled = c_void_p()
         self.ports: list[Ports | DevicePorts] = []
+        self._wear = program.wear and attrs.evolve(program.wear)
         self.reset()
 
     def reset(self) -> None:
@@ -61,7 +64,8 @@ class LiteRtInstance(Instance):
                 )
             ]
         self._annotations: list[dict[str, str]] = [{} for _ in self.ports]
-        self._is_spoiled = False
+        if self._wear:
+            self._wear.forget()
         self._profiler = None
         if self._recipe[1]:
             self._profiler = Profiler(compiled, variant.names, program.device.provider)
@@ -106,6 +110,8 @@ class LiteRtInstance(Instance):
     def output_shapes(
         self, signature: Signature, shapes: Sequence[Shape]
     ) -> list[OpenShape | None]:
+        if self._wear:
+            self._wear.prepare_for(signature.index, shapes, self.reset)
         try:
             with self._program.quietly():
                 allocated = self.ports[signature.index].resize(list(shapes))
@@ -125,10 +131,9 @@ class LiteRtInstance(Instance):
         priority: int = 0,
         options: Mapping[str, object] | None = None,
     ) -> list[Array]:
-        if self._is_spoiled:
-            self.reset()
-        self._is_spoiled = self._program.has_control_flow  # Until this run has ended well.
         index = signature.index
+        if self._wear:
+            self._wear.begin_run(index, inputs, self.reset)
         ports = self.ports[index]
         if self._program.annotations[index] != self._annotations[index]:
             self._annotate(index)
@@ -144,8 +149,8 @@ class LiteRtInstance(Instance):
                     if self._kernel_failures:
                         raise InferenceError(self._take_errors(signature))
                     self.ran_asynchronously = ports.ran_asynchronously
-                    if self._is_spoiled:
-                        self._is_spoiled = analysis.spoils(inputs, self._program.traits)
+                    if self._wear:
+                        self._wear.end_run_well(inputs)
                     return outputs
                 except (OutputOutgrown, capi.Failure) as failure:
                     self._refuse_retry(failure, signature)

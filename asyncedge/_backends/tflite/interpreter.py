@@ -21,6 +21,7 @@ from . import analysis, delegates, placeholders, strings
 from .graph import Entry
 from .growth import Growth
 from .side_files import whole_model
+from .wear import Wear
 
 _LONGEST_LOG = 20_000
 
@@ -69,7 +70,7 @@ class _InterpreterProgram(Program):
         else:
             analysis.refuse_unknown_ops(graph)
         self.traits = attrs.evolve(traits, predictable=traits.predictable and not self._delegates)
-        self.has_control_flow = analysis.has_control_flow(graph)
+        self.wear = Wear.of(graph, traits.hidden_state)
         # `reset_all_variables` reaches only the first subgraph's variable tensors.
         self.resets_in_place = not (
             analysis.assigns_variables(graph)
@@ -108,13 +109,15 @@ class _InterpreterInstance(Instance):
         self._program = program
         self._threads = threads
         self._growth = Growth()
+        self._wear = program.wear and attrs.evolve(program.wear)
         self._compile()
 
     def _compile(self) -> None:
         self._interpreter = self._program.compile(self._threads)
         self._shapes: list[Shape] | None = None
         self._log = ""
-        self._is_spoiled = False
+        if self._wear:
+            self._wear.forget()
 
     def _runner(self, entry: Entry) -> Any:
         """The only way beyond the first subgraph. While one exists, the first cannot be run."""
@@ -137,6 +140,8 @@ class _InterpreterInstance(Instance):
         in_the_file = analysis.shapes_in_the_file(self._program.signatures[signature.index], shapes)
         if entry.subgraph:  # A runner resizes only as part of a run.
             return in_the_file
+        if self._wear:
+            self._wear.prepare_for(signature.index, shapes, self._compile)
         try:
             with self._program.turn:
                 self._resize(entry, list(shapes))
@@ -163,9 +168,8 @@ class _InterpreterInstance(Instance):
         options: Mapping[str, object] | None = None,
     ) -> list[Array]:
         inputs = [_strings(array) if array.dtype == STRING else array for array in inputs]
-        if self._is_spoiled:
-            self._compile()
-        self._is_spoiled = self._program.has_control_flow  # Until this run has ended well.
+        if self._wear:
+            self._wear.begin_run(signature.index, inputs, self._compile)
         try:
             entry = self._program.graph.entries[signature.index]
             with self._program.turn:
@@ -176,8 +180,8 @@ class _InterpreterInstance(Instance):
                     outputs = self._invoke(entry, inputs)
         except (MemoryError, RuntimeError, ValueError) as error:
             raise self._failure(error) from None
-        if self._is_spoiled:
-            self._is_spoiled = analysis.spoils(inputs, self._program.traits)
+        if self._wear:
+            self._wear.end_run_well(inputs)
         return [*map(np.asarray, outputs)]  # It gives NumPy scalars for tensors with no axes.
 
     def _failure(self, error: Exception) -> InferenceError:

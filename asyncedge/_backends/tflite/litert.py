@@ -31,6 +31,7 @@ from .instance import LiteRtInstance
 from .patch import Barriers, patch
 from .profiler import OpNames
 from .side_files import whole_model
+from .wear import Wear
 
 _MODEL, _WEIGHTS = "model.tflite", "weights.xnnpack"
 _FLOAT32, _LOW_PRIORITY = 2, 1
@@ -147,7 +148,7 @@ class LiteRtProgram(Program):
         self.signatures = [entry.signature for entry in graph.entries]
         self.annotations = [{} for _ in graph.entries]
         self.is_dynamic = [analysis.has_dynamic_tensors(entry, graph) for entry in graph.entries]
-        self.has_control_flow = analysis.has_control_flow(graph)
+        self.wear = Wear.of(graph, traits.hidden_state)
         self._subgraphs = [entry.subgraph for entry in graph.entries]
         types = {
             spec.dtype

@@ -198,7 +198,8 @@ def _initial_state(
         )
     float_io = route.binder.float_io
     for source, name in state.items():
-        check_dtype(route.binder.dtype_for_caller(outputs[source]), inputs[name], float_io)
+        if (dtype := route.binder.dtype_for_caller(outputs[source])) != inputs[name].dtype:
+            check_dtype(dtype, inputs[name], float_io)
     return {
         name: conform(initial[name], inputs[name], float_io)
         if name in initial
@@ -208,7 +209,7 @@ def _initial_state(
 
 
 def _zero(spec: TensorSpec) -> Array:
-    zero = np.zeros(spec.smallest_shape, spec.dtype)
+    zero = np.full(spec.smallest_shape, "" if spec.dtype.hasobject else 0, spec.dtype)
     if spec.quantization:
         zero[...] = spec.quantization.broadcast(zero.ndim)[1]
     return zero

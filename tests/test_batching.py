@@ -292,16 +292,19 @@ async def test_a_stride_hides_no_padding(load):
 
 
 @only("onnxruntime")
-async def test_a_floor_far_below_the_loudest_row_is_noticed(load):
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+async def test_a_floor_far_below_the_loudest_row_is_noticed(load, dtype):
     nodes = [
-        ("Abs", "x", "size", {}),
+        ("Cast", "x", "sample", {"to": 1}),
+        ("Abs", "sample", "size", {}),
         ("Log", "size", "level", {}),
         ("ReduceMax", "level", "loudest", {}),
         ("Sub", "loudest range", "floor", {}),
         ("Max", "level floor", "y", {}),
     ]
+    content = graph(nodes, [onnx.value("x", (None, 1), dtype)], range=np.float32(14))
     with pytest.raises(LoadError, match="depends on other rows"):
-        await load(graph(nodes, [onnx.value("x", (None, 4))], range=np.float32(12)), batching=8)
+        await load(content, batching=Batching(8, example=np.full((1, 1), 9, dtype)))
 
 
 @only("onnxruntime")

@@ -349,10 +349,11 @@ async def test_a_full_queue_keeps_the_order_of_a_buffers_users(load_fake, engine
 
 
 @only("onnxruntime")
-async def test_an_output_whose_declared_length_is_only_the_exporters(load):
-    x, y = onnx.value("x", (1, None)), onnx.value("y", (1, 5))
+@pytest.mark.parametrize("shapes", [[(1, None), (1, 5)], [(None, 9), (5, 9)]])
+async def test_an_output_whose_declared_length_is_only_the_exporters(load, shapes):
+    x, y = map(onnx.value, "xy", shapes)
     model = await load(onnx.build([onnx.node("Neg", ["x"], ["y"])], [x], [y]))
     await model.run(np.ones((1, 9)), out={"y": (buffer := TensorBuffer.allocate((1, 9), "f"))})
     assert (np.asarray(buffer) == -1).all()
-    with pytest.raises(InputError, match=r"\(1, 8\)"):
-        await model.run(np.ones((1, 8)), out={"y": buffer})
+    with pytest.raises(InputError, match="allocate one that matches"):
+        await model.run(np.ones([size or 2 for size in shapes[0]]), out={"y": buffer})

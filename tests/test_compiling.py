@@ -148,6 +148,8 @@ async def test_a_fixed_axis_is_resized_only_on_request(load):
     for shapes in ({"x": (1, 6, 6, 5)}, {"x": (6, 6)}, {"x": (1, -1, 6, 3)}, {"z": (1,)}):
         with pytest.raises(LoadError):
             await load(content, shapes=shapes)
+    with pytest.raises(LoadError, match="cannot take"):
+        await load(content, shapes={"x": (None, None, None, 5)})
 
 
 @tflite_runtimes

@@ -21,8 +21,8 @@ from asyncedge._workers import dispatcher, job
 
 from . import stock
 from .fakes import FakeProgram, tag
-from .helpers import both_loops, eventually, tflite_runtimes
-from .models import random_rows, tflite
+from .helpers import both_loops, eventually, only, tflite_runtimes
+from .models import onnx, random_rows, tflite
 
 FEEDS = {"next_state": "state"}
 
@@ -281,3 +281,13 @@ async def test_large_state_is_copied_once_a_step_and_is_not_the_callers(load, mo
         (await sequence.run(x))["next_state"][...] = 0
         monkeypatch.delattr(binding, "conform")
         assert ((await sequence.run(x))["next_state"] == 2).all()
+
+
+@only("onnxruntime")
+async def test_state_may_be_text(load):
+    before, x, y = (onnx.value(name, (1,), object) for name in ("before", "x", "y"))
+    model = await load(
+        onnx.build([onnx.node("StringConcat", ["before", "x"], ["y"])], [before, x], [y])
+    )
+    async with model.open_sequence({"y": "before"}) as sequence:
+        assert [(await sequence.run([word])).array.item() for word in "ab"] == ["a", "ab"]

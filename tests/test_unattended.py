@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -25,8 +26,9 @@ from asyncedge import (
 from asyncedge._backends.onnx import graph as onnx_graph
 from asyncedge._backends.source import Source
 from asyncedge._backends.tflite import analysis, patch, side_files
+from asyncedge._monitor import monitor
 from asyncedge._tensors import memory
-from asyncedge._workers import budget, loading, opening
+from asyncedge._workers import budget, opening
 
 from .fakes import tag
 from .helpers import both_loops, eventually, python, stoppable_runtimes, tflite_runtimes
@@ -148,16 +150,20 @@ async def test_the_least_recently_used_model_makes_room(three_in_room_for_two):
             tasks.start_soon(keep_asking, n)
 
 
-async def test_loads_at_once_do_not_hold_each_others_room(make_engine, monkeypatch):
-    engine, inside, load = make_engine(memory_budget=10**9), [], loading.load
+def test_loads_at_once_do_not_hold_each_others_room():
+    room, going_on = budget.Budget(100), opening.Interrupter()
+    charges = [budget.Charge(owner) for owner in "ab"]
+    for charge in charges:
+        room.make_room(charge, 40, going_on)
 
-    def load_alone(*arguments):
-        inside.append(engine._roster._loaders.acquire(blocking=False))
-        return load(*arguments)
+    def grow_and_leave(charge):
+        room.make_room(charge, 80, going_on)
+        with monitor:
+            room.release(charge)
+        return charge.size
 
-    monkeypatch.setattr(loading, "load", load_alone)
-    await engine.load(onnx.identity(()))
-    assert inside == [False]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(grow_and_leave, charges)) == [80, 80]
 
 
 async def test_what_cannot_fit_is_an_error(three_in_room_for_two, monkeypatch):

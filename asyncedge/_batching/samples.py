@@ -1,6 +1,7 @@
 """Inputs for trial runs: rows so unlike each other that any mixing of them shows."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from .merger import InputAxes
 
 _OPEN_AXIS = 32
 _LENGTH = 24
+_NAMES_A_LENGTH = re.compile(r"len(s|gths?)?(:\d+)?$", re.IGNORECASE)
 _LONGEST_SIGNAL = 2**15
 _INTEGER_LIMITS = (1000, 100, 10, 4)
 
@@ -85,7 +87,8 @@ class Sampler:
     def _find_limit(self, spec: TensorSpec, is_accepted: Callable[[list[Array]], bool]) -> None:
         """Integers are often indices, and nothing says how large they may be."""
         if self._limits.get(spec.name) == 1 and not _is_a_flag(spec):
-            for limit in (*_INTEGER_LIMITS, 1):
+            full_scale = [integer_range(spec.dtype)[1]] * _may_be_a_signal(spec)
+            for limit in (*full_scale, *_INTEGER_LIMITS, 1):
                 self._limits[spec.name] = min(limit, integer_range(spec.dtype)[1])
                 if limit == 1 or is_accepted(self._request(_STYLES[-1]._replace(spread=1.0))):
                     break
@@ -100,6 +103,8 @@ class Sampler:
             shape = _shape(spec, axes, example, own, length)
             if example is not None and axes.batch is None:
                 values = example
+            elif own is _SILENCE and spec.name in self._limits and _may_be_a_signal(spec):
+                values = _quiet_integers(spec, shape, axes)
             elif example is not None and spec.name not in self._invented:
                 values = _vary(example, shape, axes, own, random)
             else:
@@ -110,12 +115,21 @@ class Sampler:
 
     def _state_lengths(self, arrays: list[Array]) -> None:
         """Speech models take a row's length beside it, which must be true."""
-        inputs = list(zip(self._specs, self._axes, arrays, strict=True))
-        lengths = [x.shape[axes.padded] for _, axes, x in inputs if axes.padded is not None]
-        for spec, axes, x in inputs if lengths else ():
+        lengths, examples_lengths = map(self._padded_lengths, (arrays, self._example))
+        for spec, axes, x, example in zip(
+            self._specs, self._axes, arrays, self._example, strict=True
+        ):
             is_a_count = x.size == 1 and x.dtype in (np.int32, np.int64) and axes.batch is not None
-            if is_a_count and "len" in spec.name.lower():
+            is_named_so = lengths and is_a_count and _NAMES_A_LENGTH.search(spec.name)
+            if is_named_so and (example is None or example.max() in examples_lengths):
                 x[...] = lengths[0]
+
+    def _padded_lengths(self, arrays: Sequence[Array | None]) -> list[int]:
+        return [
+            x.shape[axes.padded]
+            for x, axes in zip(arrays, self._axes, strict=True)
+            if x is not None and axes.padded is not None
+        ]
 
     def _invent(
         self,
@@ -156,6 +170,11 @@ def _is_a_flag(spec: TensorSpec) -> bool:
 
 def _may_be_a_signal(spec: TensorSpec) -> bool:
     return spec.dtype not in (np.int32, np.int64, STRING) and not _is_a_flag(spec)
+
+
+def _quiet_integers(spec: TensorSpec, shape: Shape, axes: InputAxes) -> Array:
+    zero = np.max(spec.quantization.zero_point) if spec.quantization else 0
+    return np.full(shape, zero ^ 1 if zero == axes.fill else zero)
 
 
 def _is_featureless(example: Array) -> bool:

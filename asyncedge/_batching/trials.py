@@ -18,7 +18,7 @@ from .declaration import Batching
 from .merger import Extent, InputAxes, Merger, OutputAxes
 from .samples import Sampler
 
-# Trials that take this long have many frames, and longer ones could take minutes.
+# Trials that have grown to take this long have many frames, and longer ones could take minutes.
 _LONG_ENOUGH_SECONDS = 0.05
 
 
@@ -77,12 +77,14 @@ def _prove(
     if silence := prover.attempt(sampler.silence()):
         prover.run_together(merger, [trials[0], silence], trials, floor=math.inf)
     # A stride can put a whole short row in one frame, where padding does not show.
+    seconds = math.inf
     for pair in sampler.longer_pairs(trials[0].extent[1]):
         start = monotonic()
         if len(longer := [*filter(None, map(prover.attempt, pair))]) < len(pair):
             break
         prover.verified(longer)
-        if monotonic() - start > _LONG_ENOUGH_SECONDS:
+        before, seconds = seconds, monotonic() - start
+        if seconds > max(_LONG_ENOUGH_SECONDS, 4 * before):
             break
     # Very short rows are apt to be special, and then only those of one length may merge.
     for length in (1, 2) if merger.shortest > 2 else ():
@@ -185,9 +187,10 @@ def _input_axes(spec: TensorSpec, batching: Batching, traits: Traits) -> InputAx
     if batch is not None and spec.shape is not None:
         size = spec.shape[batch]
         if size is not None and not (size == 1 and traits.resizes_fixed_axes):
+            remedy = f"; if its rows lie along another, name that in axes={{{spec.name!r}: ...}}"
             raise _refusal(
-                f"axis {batch} of input {spec.name!r} is fixed at {size}; if its rows lie along "
-                f"another, name that with Batching(..., axes={{{spec.name!r}: ...}})"
+                f"axis {batch} of input {spec.name!r} is fixed at {size}"
+                + remedy * (None in spec.shape)
             )
     if spec.name not in batching.pad:
         return InputAxes(batch)

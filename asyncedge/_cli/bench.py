@@ -46,6 +46,7 @@ async def _compare(arguments: argparse.Namespace) -> dict[str, Any]:
         model = await load(engine, arguments)
         signature = choose_signature(model, arguments.signature)
         inputs = await given_or_made_up(arguments, model, signature)
+        await model.run(inputs, signature=signature.key)
         servers: dict[str, Callable[[], Awaitable[object]]] = {
             "asyncedge": functools.partial(model.run, inputs, signature=signature.key)
         }

@@ -71,34 +71,36 @@ async def given_or_made_up(
     """For timing a model, where an input's values seldom matter."""
     given = read_inputs(arguments.inputs, signature, arguments.pixel_range)
     missing = [spec for name, spec in signature.inputs.items() if name not in given]
-    faults: list[object] = []
-    for length in _MADE_UP_LENGTHS:
-        shapes = [_filled_in(spec, length) for spec in missing]
-        if faults and sum(map(math.prod, shapes)) > _MOST_MADE_UP_VALUES:
+    has_rows = any(len(s.shape) > 1 and s.shape[0] is None for s in missing if s.shape)
+    errors, with_empty_outputs = [], []
+    for length in _MADE_UP_LENGTHS if missing else ():
+        shapes = [_filled_in(spec, length, has_rows) for spec in missing]
+        if length != _MADE_UP_LENGTHS[0] and sum(map(math.prod, shapes)) > _MOST_MADE_UP_VALUES:
             continue
         inputs = {s.name: _made_up(s, shape) for s, shape in zip(missing, shapes, strict=True)}
         try:
             result = await model.run(inputs | given, signature=signature.key)
         except InferenceError as error:
-            if not missing:
-                raise
-            faults.append(error)
+            errors.append(error)
             continue
-        if not missing or any(output.size for output in result.values()):
+        if any(output.size for output in result.values()):
             return inputs | given
-        faults.append("its outputs were empty")
-    names = [spec.name for spec in missing]
-    raise InputError(f"it rejects made-up values for {names}, so give it files: {faults[0]}")
+        with_empty_outputs.append(inputs | given)
+    if errors and not with_empty_outputs:
+        names = [spec.name for spec in missing]
+        raise InputError(f"it rejects made-up values for {names}, so give it files: {errors[0]}")
+    return (with_empty_outputs or [given])[0]
 
 
 def shapes_of(inputs: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in inputs.items()}
 
 
-def _filled_in(spec: TensorSpec, length: int) -> list[int]:
-    """The first of several axes is the batch."""
+def _filled_in(spec: TensorSpec, length: int, has_rows: bool) -> list[int]:
+    """The first axis is the batch, unless it is the only one and no other input has a batch."""
     shape = spec.shape or ()
-    return [size or (length if axis or len(shape) == 1 else 1) for axis, size in enumerate(shape)]
+    rows = length if len(shape) == 1 and not has_rows else 1
+    return [size or (length if axis else rows) for axis, size in enumerate(shape)]
 
 
 def _made_up(spec: TensorSpec, shape: list[int]) -> Array:

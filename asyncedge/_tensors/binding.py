@@ -197,9 +197,10 @@ class Binder:
 
     def _may_give(self, spec: TensorSpec, shape: Shape) -> bool:
         """Exporters often fix an output's axis at the length that a dynamic input had then."""
+        declared = spec.shape or ()
         return spec.admits(shape) or (
-            len(shape) == len(spec.shape or ())
-            and any(None in (given.shape or ())[1:] for given in self._inputs)
+            len(shape) == len(declared)
+            and any((x.shape or ()).count(None) > declared.count(None) for x in self._inputs)
         )
 
     def arrays(self, inputs: list[Operand], may_be_resident: bool = False) -> list[Any]:

@@ -1,6 +1,7 @@
 """Descriptions of a model's tensors."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -85,4 +86,20 @@ class Signature:
         return Signature, (self.key, self.index, *specs)
 
 
+_PLAUSIBLE_LENGTHS = (64, 160, 960, 16_000)
+_LARGE_ENOUGH = 2**19
+
 DEFAULT_SIGNATURE = "default"
+
+
+def plausible_shapes(shapes: Sequence[Sequence[int | None]]) -> Iterator[list[Shape]]:
+    """With dynamic axes at multiples of the usual strides and frames. A batch has one row."""
+    shapes = [[shape[0] or 1, *shape[1:]] if None in shape[1:] else shape for shape in shapes]
+    for length in _PLAUSIBLE_LENGTHS:
+        filled = [tuple(size or length for size in shape) for shape in shapes]
+        yield filled
+        if (
+            not any(None in shape for shape in shapes)
+            or sum(map(math.prod, filled)) > _LARGE_ENOUGH
+        ):
+            return

@@ -43,6 +43,8 @@ class Budget:
                 if self._excess(charge, size, leaving_too=True) <= 0:
                     charge.size, self._charges[charge] = size, None
                     return
+                if charge in self._charges:  # Or two loads could each wait for the other's part.
+                    self.release(charge)
                 self._evict_for(charge, size)
                 # Room that is being freed is worth a longer wait, though its run may have hung.
                 is_coming = self._excess(charge, size, leaving_too=False) <= 0

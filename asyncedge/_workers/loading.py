@@ -17,7 +17,7 @@ from .._devices.choice import DeviceChoice
 from .._errors import InferenceError, InputError, LoadError, WorkerCrashed
 from .._monitor import monitor
 from .._tensors.binding import Binder
-from .._tensors.specs import Signature, TensorSpec
+from .._tensors.specs import Shape, Signature, TensorSpec, plausible_shapes
 from .budget import Budget, Charge
 from .opener import Opener, Worker
 from .opening import Interrupter, Opening
@@ -140,17 +140,26 @@ def _reshaped(
         for before, after in zip(declared, inputs, strict=True)
     ]
     is_open = any(None in (spec.shape or ()) for spec in inputs)
-    try:
-        found = instance.output_shapes(signature, trial)
-    except InferenceError as error:
-        if not is_open:
-            raise LoadError(f"it cannot take inputs of the shapes {trial}: {error}") from None
-        found = [spec.shape for spec in signature.outputs.values()]  # Other lengths may suit it.
+    others = plausible_shapes([spec.shape or () for spec in inputs]) if is_open else ()
+    found = _output_shapes(instance, signature, [trial, *others])
     outputs = [
         attrs.evolve(spec, shape=shape and (None,) * len(shape) if is_open else shape)
         for spec, shape in zip(signature.outputs.values(), found, strict=True)
     ]
     return Signature(signature.key, signature.index, inputs, outputs)
+
+
+def _output_shapes(
+    instance: Instance, signature: Signature, trials: list[list[Shape]]
+) -> list[OpenShape | None]:
+    """For the first input shapes that it takes."""
+    errors = []
+    for shapes in trials:
+        try:
+            return instance.output_shapes(signature, shapes)
+        except InferenceError as error:
+            errors.append(str(error))
+    raise LoadError(f"it cannot take inputs of the shapes {trials[0]}: {errors[0]}")
 
 
 def _check_reshape(before: TensorSpec, after: TensorSpec, program: Program) -> None:

@@ -1,6 +1,5 @@
 """An engine's actors and threads: starting them, and seeing that none is left behind."""
 
-import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -45,8 +44,7 @@ class Roster:
         self._actors: dict[Actor, None] = {}
         self._chores = Chores()
         self._subscriptions: list[Subscription] = []
-        # Two loads could each take a part of the budget, and wait for the other's.
-        self._loaders = threading.Semaphore(max(cores, 2) if memory_budget == math.inf else 1)
+        self._loaders = threading.Semaphore(max(cores, 2))
         self._latencies = latency_window()
         self._retired = Tally(self._latencies)
         self._loads: set[Callable[[], None]] = set()

@@ -169,7 +169,8 @@ def _is_a_flag(spec: TensorSpec) -> bool:
 
 
 def _may_be_a_signal(spec: TensorSpec) -> bool:
-    return spec.dtype not in (np.int32, np.int64, STRING) and not _is_a_flag(spec)
+    holds_samples = kind_of(spec.dtype) in "fc" or spec.dtype.itemsize <= 2
+    return holds_samples and not _is_a_flag(spec)
 
 
 def _quiet_integers(spec: TensorSpec, shape: Shape, axes: InputAxes) -> Array:

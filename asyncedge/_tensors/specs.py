@@ -98,8 +98,6 @@ def plausible_shapes(shapes: Sequence[Sequence[int | None]]) -> Iterator[list[Sh
     for length in _PLAUSIBLE_LENGTHS:
         filled = [tuple(size or length for size in shape) for shape in shapes]
         yield filled
-        if (
-            not any(None in shape for shape in shapes)
-            or sum(map(math.prod, filled)) > _LARGE_ENOUGH
-        ):
+        is_fixed = not any(None in shape for shape in shapes)
+        if is_fixed or sum(map(math.prod, filled)) > _LARGE_ENOUGH:
             return

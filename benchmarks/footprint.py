@@ -1,5 +1,6 @@
 """What it costs to be there, and how that grows."""
 
+import compileall
 import json
 import subprocess
 import sys
@@ -58,6 +59,8 @@ async def _presence(seconds):
 
 
 def presence():
+    # As pip does. A checkout has no bytecode where PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(Path(asyncedge.__file__).parent, quiet=1)
     race = compare("Three models, with 16 callers each and then none", on_both_loops(_presence))
     for metric, bound in ("idle, % of a core", 1), ("loop lag p99, ms", 5), ("import, ms", 250):
         race.check("T13", metric, metric, "<=", bound)

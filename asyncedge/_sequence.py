@@ -198,8 +198,7 @@ def _initial_state(
         )
     float_io = route.binder.float_io
     for source, name in state.items():
-        if (dtype := route.binder.dtype_for_caller(outputs[source])) != inputs[name].dtype:
-            check_dtype(dtype, inputs[name], float_io)
+        check_dtype(route.binder.dtype_for_caller(outputs[source]), inputs[name], float_io)
     return {
         name: conform(initial[name], inputs[name], float_io)
         if name in initial

@@ -90,7 +90,7 @@ async def test_subscribers_are_independent_and_end_with_the_engine(engine, load,
     everything, by_name, by_model = (engine.open_events(model=m) for m in (None, "a", b))
     for model in (a, b) * 10:
         await model.run(1)
-    assert len(by_name.snapshot()) == 30  # Unlike `count`, it waits for the worker's bookkeeping.
+    assert len(by_name.snapshot()) == 30
     assert (everything.count, by_name.count) == (60, 30)
     thread = threading.Thread(target=by_name.clear)
     thread.start(), thread.join()

@@ -17,7 +17,8 @@ from rich.progress import Progress
 from asyncedge import InputError, open_engine
 
 from . import stock
-from .files import add_input_arguments, given_or_made_up, shapes_of
+from .files import add_input_arguments
+from .made_up import given_or_made_up, shapes_of
 from .models import add_model_arguments, choose_signature, load, load_batched, positive
 from .terminal import inputs_text, printable, table
 

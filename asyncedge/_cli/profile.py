@@ -9,7 +9,8 @@ from rich.console import Console
 
 from asyncedge import OpEvent, RequestEvent, open_engine, write_trace
 
-from .files import add_input_arguments, given_or_made_up, shapes_of
+from .files import add_input_arguments
+from .made_up import given_or_made_up, shapes_of
 from .models import add_model_arguments, choose_signature, load, positive
 from .terminal import inputs_text, printable, table
 

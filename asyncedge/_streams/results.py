@@ -34,7 +34,7 @@ class OpenStream(Generic[T_co]):
         return self
 
     def __anext__(self) -> Coroutine[Any, Any, T_co]:
-        asker = current_task()
+        asker = current_task()  # `asyncio.wait_for` may await the read in a task of its own.
         if asker and self._users:
             self._read_on(asker)
         return self._read(asker)

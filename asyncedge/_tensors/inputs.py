@@ -78,7 +78,7 @@ def _shape_remedy(shape: Shape, spec: TensorSpec) -> str:
 def check_dtype(dtype: np.dtype[Any], spec: TensorSpec, float_io: bool) -> None:
     """Refuse types whose conversion could hide a mistake."""
     match kind_of(dtype), kind_of(spec.dtype):
-        case ("i" | "b", "i" | "b") | ("f", "f" | "c") | ("c", "c"):
+        case ("i" | "b", "i" | "b") | ("f", "f" | "c") | ("c", "c") | ("O", "O"):
             return
         case "f", "i" if spec.quantization and float_io:
             return

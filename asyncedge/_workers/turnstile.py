@@ -39,11 +39,13 @@ class Turnstile:
         return bool(is_next and self._next_in())
 
     def promote(self, call: Call) -> None:
-        if call in self._waiting and self._outranks_all_inside(call):
+        if call not in self._waiting:
+            return
+        if self._outranks_all_inside(call):
             self._scheduler.remove(self._waiting.pop(call))
             self._inside[call] = None
             self._on_pass(call)
-        elif call in self._waiting:
+        else:
             self._scheduler.promote(self._waiting[call], call.priority, None)
 
     def leave(self, call: Call) -> None:

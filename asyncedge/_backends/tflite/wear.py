@@ -23,6 +23,7 @@ class Wear:
     _has_hidden_state: bool
     """It is worth some risk, since compiling again would lose it."""
     _is_spoiled: bool = attrs.field(default=False, init=False)
+    _latest: object = attrs.field(default=None, init=False)
     _largest: dict[int, list[int]] = attrs.field(factory=dict, init=False)
     _with_axes: set[tuple[int, int]] = attrs.field(factory=set, init=False)
     """The inputs that have had any. LiteRT cannot make one of unknown rank a scalar again."""
@@ -43,9 +44,11 @@ class Wear:
         return None
 
     def forget(self) -> None:
-        self._is_spoiled, self._largest, self._with_axes = False, {}, set()
+        self._is_spoiled, self._latest, self._largest, self._with_axes = False, None, {}, set()
 
     def prepare_for(self, signature: int, shapes: Sequence[Shape], renew: Renew) -> None:
+        if (signature, shapes) == self._latest and not self._is_spoiled:
+            return
         sizes = [size for shape in shapes for size in shape]
         largest = self._largest.get(signature, sizes)
         grows, shrinks = (any(map(order, sizes, largest)) for order in (operator.gt, operator.lt))
@@ -53,6 +56,7 @@ class Wear:
         loses_axes = any(key[0] == signature for key in self._with_axes - with_axes)
         if self._is_spoiled or loses_axes or (self._has_narrow_sums and grows and shrinks):
             renew()
+        self._latest = (signature, shapes)
         self._with_axes |= with_axes
         if grows or signature not in self._largest:
             self._largest[signature] = sizes
